@@ -12,10 +12,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from sagetext.catalog.instances import Instance
 from sagetext.contract.errors import SagetextError
-from sagetext.contract.instances import Instance
 from sagetext.contract.variables import ServerVariable
-from sagetext.contract.wheels import TORCH, torch_cpu_index
+from sagetext.host.wheels import TORCH, torch_cpu_index
 from sagetext.models.families import needs_torch
 from sagetext.models.fetch import fetch_model
 from sagetext.models.sizing import check_fits

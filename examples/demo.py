@@ -10,7 +10,7 @@ import subprocess
 import sys
 
 from sagetext.client import Client
-from sagetext.contract.loopback import loopback_environment
+from sagetext.local.loopback import loopback_environment
 
 REQUEST = {
     "input": "Machine learning is great for humanity. It helps",

@@ -4,8 +4,8 @@ from typing import Any
 
 import boto3
 
-from sagetext.lifecycle.jobs import Job
+from sagetext.lifecycle.jobs import ArtifactJob
 
 
 def handler(event: dict[str, Any], context: Any) -> None:
-    Job(boto3.Session(), event, context).run()
+    ArtifactJob(boto3.Session(), event, context).run()

@@ -7,8 +7,8 @@ from typing import Any
 import boto3
 
 from sagetext.contract.logs import log
-from sagetext.contract.names import Names
 from sagetext.lifecycle.expiry import parse_lifetime
+from sagetext.lifecycle.names import Names
 from sagetext.lifecycle.teardown import Lifetimes, Variable, Watch
 
 

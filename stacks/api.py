@@ -9,11 +9,11 @@ from aws_cdk import aws_lambda as lambda_
 from aws_cdk import aws_sns as sns
 from constructs import Construct
 
-from sagetext.contract.names import DEFAULT_KEY, Output, key_id_output
 from sagetext.infra.api import TextApi
-from sagetext.infra.api_keys import Key
+from sagetext.infra.api.keys import Key
 from sagetext.infra.monitoring import TextMonitoring
 from sagetext.infra.target import EndpointTarget
+from sagetext.lifecycle.names import DEFAULT_KEY, Output, key_id_output
 from sagetext.settings import Settings
 from stacks.base import DeploymentStack
 

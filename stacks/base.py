@@ -4,9 +4,8 @@ from aws_cdk import DefaultStackSynthesizer, Environment, PermissionsBoundary, S
 from aws_cdk import aws_kms as kms
 from constructs import Construct
 
-from sagetext.contract.names import DEPLOYMENT_TAG
-from sagetext.contract.uploads import upload_prefix
-from sagetext.infra.log_keeping import RETENTION
+from sagetext.infra.logs import RETENTION
+from sagetext.lifecycle.names import DEPLOYMENT_TAG, upload_prefix
 from sagetext.settings import Settings
 
 

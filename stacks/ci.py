@@ -10,7 +10,7 @@ from sagetext.contract.errors import SagetextError
 from sagetext.infra.ci import GitHubRoles, PipelineTarget
 from sagetext.models.source import S3Source, parse_source
 from sagetext.settings import Settings
-from sagetext.settings_file import environment_names, load_settings
+from sagetext.settings.file import environment_names, load_settings
 from stacks.base import DeploymentStack
 
 # The GitHub environment for the settings above every [env.NAME] table.

@@ -5,9 +5,9 @@ from urllib.parse import quote
 from aws_cdk import CfnOutput
 from constructs import Construct
 
-from sagetext.contract.names import Output
 from sagetext.infra.endpoint import TextEndpoint
 from sagetext.infra.hosting import Container
+from sagetext.lifecycle.names import Output
 from sagetext.settings import Settings
 from stacks.base import DeploymentStack
 

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from sagetext.account.pricing import cost_sentence
 from sagetext.contract.errors import SagetextError
 from sagetext.settings import Settings
-from sagetext.settings_file import load_settings
+from sagetext.settings.file import load_settings
 from stacks.deployment import add_deployment, add_placeholders
 
 # The CLI lists here the stacks that it will deploy, show or compare. For `cdk destroy`,

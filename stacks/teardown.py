@@ -5,10 +5,10 @@ from datetime import timedelta
 from aws_cdk import CfnOutput, Duration
 from constructs import Construct
 
-from sagetext.contract.names import Output
 from sagetext.infra.logs import encrypt_log_groups
 from sagetext.infra.teardown import EndpointTeardown
 from sagetext.lifecycle.expiry import format_lifetime
+from sagetext.lifecycle.names import Output
 from sagetext.settings import Settings
 from stacks.base import DeploymentStack
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from sagetext.contract.loopback import loopback_environment
+from sagetext.local.loopback import loopback_environment
 
 ROOT = Path(__file__).resolve().parent.parent
 

@@ -16,7 +16,7 @@ from benchmarks.engine.peers import F16, Q8_0, is_url
 from benchmarks.engine.speed import measure_speed
 from benchmarks.engine.workloads import WORKLOADS
 from sagetext.contract.errors import SagetextError, did_you_mean
-from sagetext.contract.extras import require_extra
+from sagetext.host.extras import require_extra
 
 ROWS = (*WORKLOADS, "accuracy", "memory", "throttled")
 _GGUF = "gpt2 as {}: a GGUF file for --llama-server, or the URL of a llama-server that has it."

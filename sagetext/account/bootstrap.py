@@ -9,7 +9,7 @@ from botocore.exceptions import ClientError
 
 from sagetext.account.failures import error_code
 from sagetext.account.session import Session
-from sagetext.cdk_files import saved_context
+from sagetext.settings.cdk_context import saved_context
 
 if TYPE_CHECKING:
     from mypy_boto3_cloudformation.type_defs import StackTypeDef

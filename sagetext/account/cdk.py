@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from sagetext.account.session import Session
-from sagetext.cdk_files import read_json
 from sagetext.contract.errors import SagetextError
+from sagetext.settings.cdk_context import read_json
 
 _CDK_SCRIPT = Path("node_modules", "aws-cdk", "bin", "cdk")
 _NPX_SCRIPT = Path("node_modules", "npm", "bin", "npx-cli.js")

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from sagetext.account.failures import aws_errors, one_line
 from sagetext.account.session import Session
 from sagetext.contract.errors import SagetextError
-from sagetext.contract.names import DEFAULT_KEY, DEPLOYMENT_TAG, Names, Output, key_id_output
 from sagetext.lifecycle.expiry import describe_stack, describe_stacks
+from sagetext.lifecycle.names import DEFAULT_KEY, DEPLOYMENT_TAG, Names, Output, key_id_output
 
 if TYPE_CHECKING:
     from mypy_boto3_cloudformation.type_defs import StackTypeDef

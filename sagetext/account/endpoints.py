@@ -8,8 +8,8 @@ from botocore.exceptions import ClientError
 
 from sagetext.account.failures import error_code, error_message, one_line
 from sagetext.account.session import Session
-from sagetext.contract.instances import SERVERLESS
-from sagetext.contract.names import VARIANT, Names
+from sagetext.catalog.instances import SERVERLESS
+from sagetext.lifecycle.names import VARIANT, Names
 
 
 @dataclass(frozen=True)

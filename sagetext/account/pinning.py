@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 
 from sagetext.account.session import Session
-from sagetext.cdk_files import CONTEXT_FILE, read_json
 from sagetext.contract.errors import SagetextError
 from sagetext.models.hub import HubUnreachableError
 from sagetext.models.pins import current_pin, needs_pin, pin_key, pinned
 from sagetext.models.s3 import S3UnreachableError
 from sagetext.models.source import HubSource, ModelSource, parse_source
 from sagetext.settings import Settings
+from sagetext.settings.cdk_context import CONTEXT_FILE, read_json
 
 
 class UnseenModelError(SagetextError):

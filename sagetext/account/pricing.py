@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from botocore.exceptions import BotoCoreError, ClientError
 
 from sagetext.account.session import Session
-from sagetext.contract.instances import SERVERLESS
-from sagetext.contract.prices import describe_cost, hourly_estimate
+from sagetext.catalog.instances import SERVERLESS
+from sagetext.catalog.prices import describe_cost, hourly_estimate
 from sagetext.settings import Settings
 
 

@@ -8,8 +8,8 @@ from sagetext.account.deployment import find_stacks, stack_outputs
 from sagetext.account.failures import aws_errors
 from sagetext.account.session import Session
 from sagetext.contract.errors import SagetextError
-from sagetext.contract.names import Names, Output
 from sagetext.lifecycle.expiry import NEVER, parse_lifetime, read_clock
+from sagetext.lifecycle.names import Names, Output
 from sagetext.lifecycle.records import Record, Records
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ from sagetext.account.failures import aws_errors, noting, one_line
 from sagetext.account.pricing import find_price
 from sagetext.account.schedule import read_schedule
 from sagetext.account.session import Session
-from sagetext.contract.names import Names, Output
-from sagetext.contract.prices import serverless_hourly_estimate
+from sagetext.catalog.prices import serverless_hourly_estimate
 from sagetext.lifecycle.expiry import in_progress
+from sagetext.lifecycle.names import Names, Output
 from sagetext.lifecycle.records import Records, Teardown
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from sagetext.account.failures import noting
 from sagetext.account.pricing import find_price
 from sagetext.account.schedule import read_schedule
 from sagetext.account.session import Session
-from sagetext.contract.names import Names
 from sagetext.lifecycle.expiry import describe_stacks
+from sagetext.lifecycle.names import Names
 
 if TYPE_CHECKING:
     from mypy_boto3_cloudformation.type_defs import StackTypeDef

@@ -13,8 +13,8 @@ from sagetext.account.failures import AwsError, aws_errors, noting
 from sagetext.account.session import Session
 from sagetext.account.teardown_plan import Plan
 from sagetext.contract.errors import SagetextError
-from sagetext.contract.names import Names
 from sagetext.lifecycle.expiry import describe_stack, in_progress
+from sagetext.lifecycle.names import Names
 from sagetext.lifecycle.records import Outcome, Reason, Record, Records, Teardown
 
 # An endpoint that cannot start may stay `Creating` for over an hour, and cannot be deleted then.

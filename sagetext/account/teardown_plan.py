@@ -10,9 +10,8 @@ from sagetext.account.endpoints import find_endpoint
 from sagetext.account.failures import aws_errors, noting
 from sagetext.account.session import Session
 from sagetext.contract.errors import SagetextError
-from sagetext.contract.names import Names, Output
-from sagetext.contract.uploads import upload_prefix
 from sagetext.lifecycle.expiry import describe_stack
+from sagetext.lifecycle.names import Names, Output, upload_prefix
 
 if TYPE_CHECKING:
     from mypy_boto3_s3.type_defs import ObjectIdentifierTypeDef

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from sagetext.account.failures import AwsError, one_line
 from sagetext.account.session import Session
 from sagetext.contract.attributes import WEIGHTS
-from sagetext.contract.names import VARIANT, Names
+from sagetext.lifecycle.names import VARIANT, Names
 
 if TYPE_CHECKING:
     from mypy_boto3_cloudwatch.type_defs import MetricDataQueryTypeDef

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sagetext.catalog.prices import hourly_estimate
 from sagetext.cli.measuring import TEMPERATURE, Rounds, Tokens, parse_counts, progress_bar
 from sagetext.cli.options import ApiKey, Context, Json, Profile, Region, read_settings
 from sagetext.cli.terminal import say
 from sagetext.contract.errors import SagetextError
-from sagetext.contract.extras import require_extra
-from sagetext.contract.prices import hourly_estimate
+from sagetext.host.extras import require_extra
 
 if TYPE_CHECKING:
     from sagetext.measure.completions import CompletionsServer

@@ -16,8 +16,8 @@ def check(
 
     Example: sagetext check -c env=prod
     """
-    from sagetext.account.checks import run_checks
-    from sagetext.account.findings import Finding, Result
+    from sagetext.account.checks.findings import Finding, Result
+    from sagetext.account.checks.run import run_checks
     from sagetext.account.session import open_session
     from sagetext.contract.errors import SagetextError
 

@@ -48,8 +48,8 @@ def deploy(
     from sagetext.account.deployment import find_deployment
     from sagetext.account.pinning import record_pin
     from sagetext.account.session import open_session
-    from sagetext.client_http import stage_url
-    from sagetext.settings_file import parse_context
+    from sagetext.client.transport import stage_url
+    from sagetext.settings.file import parse_context
 
     settings, overrides = read_settings(context), parse_context(context or [])
     if "ci" in overrides:
@@ -83,8 +83,8 @@ def deploy(
 
 def _check(session: "Session", settings: "Settings", skip: bool) -> bool:
     """Returns whether the region needs the CDK's bootstrap."""
-    from sagetext.account.checks import BOOTSTRAP, run_checks
-    from sagetext.account.findings import Result
+    from sagetext.account.checks.findings import Result
+    from sagetext.account.checks.run import BOOTSTRAP, run_checks
 
     findings = run_checks(session, settings)
     say(findings_table(findings))
@@ -107,7 +107,7 @@ def _report(
     from sagetext.account.deployment import find_stacks
     from sagetext.account.failures import noting
     from sagetext.account.schedule import read_schedule
-    from sagetext.contract.names import Output
+    from sagetext.lifecycle.names import Output
 
     schedule, unknown = None, list[str]()
     with noting(unknown, "The expiry is unknown"):

@@ -15,7 +15,7 @@ def init(
 
     Example: sagetext init my-endpoint
     """
-    from sagetext.starter import write_starter
+    from sagetext.starter.files import write_starter
 
     result = write_starter(folder)
     for path in result.written:

@@ -32,7 +32,7 @@ def local(
 
     Example: sagetext local --port 8000 -c streaming=true
     """
-    from sagetext.cli.serving import prepare_for_serving
+    from sagetext.cli.model_setup import prepare_for_serving
     from sagetext.local.stack import LocalStack
     from sagetext.local.supervisor import SupervisedServer
 

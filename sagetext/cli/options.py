@@ -30,7 +30,7 @@ def read_settings(context: list[str] | None, **flags: str | None) -> "Settings":
     """The settings in force here. A flag that was given wins over `-c` and the file."""
     from pathlib import Path
 
-    from sagetext.settings_file import find_settings_file, load_settings, parse_context
+    from sagetext.settings.file import find_settings_file, load_settings, parse_context
 
     given = {key: value for key, value in flags.items() if value is not None}
     # A path typed in a shell counts from the shell's folder, not from the settings file's.

@@ -11,11 +11,11 @@ import typer
 
 from sagetext.cli.options import read_settings
 from sagetext.cli.terminal import write_text
-from sagetext.contract.durations import format_duration
 from sagetext.contract.errors import SagetextError
+from sagetext.lifecycle.durations import format_duration
 
 if TYPE_CHECKING:
-    from sagetext.account.findings import Finding
+    from sagetext.account.checks.findings import Finding
     from sagetext.settings import Settings
 
 # The exit status where nothing failed, but AWS would not tell or do some part.
@@ -28,7 +28,7 @@ Name = Annotated[
 
 def settings_for(name: str | None, context: list[str] | None) -> "Settings":
     """A name alone reads no file, so a broken or a lost one cannot keep an endpoint billing."""
-    from sagetext.settings_file import load_settings
+    from sagetext.settings.file import load_settings
 
     if name is None:
         return read_settings(context)

@@ -11,7 +11,7 @@ def serve(
 
     Example: sagetext serve --model distilbert/distilgpt2 --port 8080
     """
-    from sagetext.cli.serving import prepare_for_serving
+    from sagetext.cli.model_setup import prepare_for_serving
     from sagetext.server import running
     from sagetext.server.options import ServerOptions
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from sagetext.client import Client
-from sagetext.client_http import RequestError, raise_for_status, reply_errors
+from sagetext.client.transport import RequestError, raise_for_status, reply_errors
 from sagetext.contract.attributes import REPLY_HEADERS, WEIGHTS
 from sagetext.contract.errors import SagetextError
 

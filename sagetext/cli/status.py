@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sagetext.catalog.instances import SERVERLESS
+from sagetext.catalog.prices import dollars
 from sagetext.cli import reporting
 from sagetext.cli.options import Context, Json, Profile, Region
 from sagetext.cli.reporting import INCOMPLETE, Name, columns, local_time, print_json, show
 from sagetext.cli.terminal import say
 from sagetext.contract.errors import SagetextError
-from sagetext.contract.instances import SERVERLESS
-from sagetext.contract.prices import dollars
 
 if TYPE_CHECKING:
     from sagetext.account.session import Session

@@ -17,7 +17,7 @@ def client_for(
     region: str | None,
 ) -> "Client":
     from sagetext.client import Client
-    from sagetext.client_http import gateway_region, stage_url
+    from sagetext.client.transport import gateway_region, stage_url
 
     settings = read_settings(context)
     if url is not None:

@@ -16,8 +16,8 @@ from sagetext.cli.reporting import (
     show,
 )
 from sagetext.cli.terminal import say
-from sagetext.contract.durations import parse_duration
 from sagetext.contract.errors import SagetextError
+from sagetext.lifecycle.durations import parse_duration
 
 if TYPE_CHECKING:
     from sagetext.account.session import Session
@@ -48,7 +48,7 @@ def teardown(
     from sagetext.account.session import open_session
     from sagetext.account.teardown import tear_down
     from sagetext.account.teardown_plan import plan_teardown
-    from sagetext.settings_file import FILE_NAME, find_settings_file
+    from sagetext.settings.file import FILE_NAME, find_settings_file
 
     delay = None if postpone is None else _delay(postpone, everything or dry_run)
     settings = settings_for(name, context)

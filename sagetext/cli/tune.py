@@ -65,7 +65,7 @@ def _prepare(
     context: list[str] | None, model: str | None, only: str | None
 ) -> dict[str, dict[str, str]]:
     """The server's environment for each precision that this model can be served in."""
-    from sagetext.cli.serving import prepare_for_serving
+    from sagetext.cli.model_setup import prepare_for_serving
 
     settings = read_settings(context, model=model, precision=only or "exact")
     environments = {settings.precision: prepare_for_serving(settings)}

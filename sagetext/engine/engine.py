@@ -212,7 +212,7 @@ def _naming_the_fix(folder: Path) -> Iterator[None]:
 def _load_runner(model: PreparedModel, options: EngineOptions) -> tuple[Runner, Drafting | None]:
     """Each runner's libraries are imported only for a model that needs them."""
     if model.runner == "torch":
-        from sagetext.engine.torch_runner import load_torch_runner
+        from sagetext.engine.torch.runner import load_torch_runner
 
         return load_torch_runner(model.folder, model.precision, options), None
     if options.device != "cpu":

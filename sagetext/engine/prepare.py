@@ -17,13 +17,13 @@ from sagetext.engine.prepared import (
     RunnerKind,
 )
 from sagetext.engine.requests import Precision
+from sagetext.host.paths import cache_folder
 from sagetext.models.cache import cached_folder
 from sagetext.models.families import why_torch
 from sagetext.models.fingerprint import content_hash, fingerprint
 from sagetext.models.folder import ModelFiles
 from sagetext.models.layout import read_json
 from sagetext.models.tokenizer import load_tokenizer
-from sagetext.paths import cache_folder
 
 RunnerChoice = Literal["auto", "onnx", "torch"]
 # Called with one line as each stage begins, and with what was measured.
@@ -92,7 +92,7 @@ def _fill(
     vocab_size = int(config.get("vocab_size") or tokenizer.get_vocab_size())
     quality: Quality | None = None
     if kind == "torch":
-        from sagetext.engine.torch_prepare import prepare_torch
+        from sagetext.engine.torch.prepare import prepare_torch
 
         progress("Copying the weights")
         prepare_torch(files, out, precision=precision)

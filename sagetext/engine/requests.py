@@ -1,8 +1,9 @@
 """What goes into the engine, and what comes out."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
+
+from sagetext.contract.sampling import Sampling as Sampling
 
 Precision = Literal["exact", "fast"]
 # "stop" is a stop string; "end_of_text" is the model's own end, or one of `stop_ids`.
@@ -10,36 +11,17 @@ FinishReason = Literal["length", "stop", "end_of_text"]
 
 
 @dataclass(frozen=True)
-class Sampling:
-    """Greedy where `temperature` is 0 or `top_k` is 1. A `top_k` of 0 turns top-k off."""
-
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    # transformers' kind, which covers the prompt too.
-    repetition_penalty: float = 1.0
-    # OpenAI's kinds, which cover the new tokens alone.
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int | None = None
-
-    @property
-    def greedy(self) -> bool:
-        return self.temperature == 0 or self.top_k == 1
-
-
-@dataclass(frozen=True)
 class GenerationRequest:
     prompt_ids: tuple[int, ...]
     max_new_tokens: int
-    sampling: Sampling = Sampling()
+    sampling: Sampling = field(default_factory=Sampling)
     sequences: int = 1
     # Searched in the new text only, and left out of it.
     stop_strings: tuple[str, ...] = ()
     # Tokens that end a sequence as end-of-text does. They add no text.
     stop_ids: frozenset[int] = frozenset()
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
     # No ending token can be drawn before this many others.
     min_new_tokens: int = 0
     # A dialogue model adds a second embedding at each position: one for each prompt token, and

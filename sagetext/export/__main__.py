@@ -10,11 +10,11 @@ import tarfile
 from pathlib import Path
 from typing import Any
 
-from sagetext.contract.backends import DIALOGUE_REFUSAL, REPOSITORY_FOLDER
+from sagetext.catalog.instances import Instance
 from sagetext.contract.errors import SagetextError
-from sagetext.contract.instances import Instance
 from sagetext.contract.variables import ServerVariable
 from sagetext.export.archives import write_export
+from sagetext.export.artifact import DIALOGUE_REFUSAL, REPOSITORY_FOLDER
 from sagetext.export.hosted import MODEL_FOLDER
 from sagetext.export.layouts import LAYOUTS, Export
 from sagetext.export.packages import Packages, Platform

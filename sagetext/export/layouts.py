@@ -11,15 +11,14 @@ from sagetext.contract.backends import CALL_TENSOR, REPLY_TENSOR
 from sagetext.contract.deadlines import PLAIN_INVOCATION_LIMIT
 from sagetext.export.hosted import MODEL_FOLDER, SETTINGS_FILE, server_options
 from sagetext.export.packages import Packages, Platform
+from sagetext.host.paths import PACKAGE, SERVER_FILES
 from sagetext.models.families import needs_torch
 from sagetext.models.folder import GENERATION, ModelFiles
 from sagetext.models.source import FolderSource
-from sagetext.paths import PACKAGE
 from sagetext.server.baking import bake
 from sagetext.server.options import ServerOptions
 from sagetext.server.protocols.kserve import INPUT, OUTPUT, SCORE
 
-_OUR_PACKAGES = ("contract", "models", "engine", "server", "export")
 _BATCH_SIZE = 16
 _QUEUE = 100
 # Long enough for requests that were sent together, and small beside one token's time.
@@ -132,9 +131,9 @@ def _triton_config(export: Export) -> str:
 
 def _write_common(export: Export, out: Path) -> None:
     bake(FolderSource(export.files.folder), out / MODEL_FOLDER, export.options, export.progress)
-    ours = [file for name in _OUR_PACKAGES for file in (PACKAGE / name).rglob("*.py")]
-    for file in (PACKAGE / "__init__.py", PACKAGE / "paths.py", *ours):
-        _write(out / file.relative_to(PACKAGE.parent), file.read_text(encoding="utf-8"))
+    for top in (PACKAGE / name for name in (*SERVER_FILES, "export")):
+        for file in top.rglob("*.py") if top.is_dir() else [top]:
+            _write(out / file.relative_to(PACKAGE.parent), file.read_text(encoding="utf-8"))
     saved = {"variables": export.variables, "gpu": export.gpu}
     _write(out / SETTINGS_FILE, json.dumps(saved, indent=2))
 

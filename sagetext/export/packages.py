@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Literal
 
 from sagetext.contract.errors import SagetextError
-from sagetext.contract.wheels import TORCH, torch_cpu_index
-from sagetext.paths import APP_FILES
+from sagetext.host.paths import APP_FILES
+from sagetext.host.wheels import TORCH, torch_cpu_index
 
 # Triton's Python backend is built against its image's numpy, and so is TorchServe's torch.
 _THE_SERVERS_OWN = {"numpy"}

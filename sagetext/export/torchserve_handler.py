@@ -9,7 +9,7 @@ from sagetext.contract import attributes, sse
 from sagetext.export.hosted import invocation, load_service
 
 
-class Handler:
+class TorchServeHandler:
     def initialize(self, context: Any) -> None:
         self._service = load_service(Path(context.system_properties["model_dir"]))
 

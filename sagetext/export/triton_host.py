@@ -39,7 +39,7 @@ class TritonHost:
         if texts is not None and calls is None:
             tensor = {"name": INPUT, "datatype": "BYTES", "shape": [len(texts), 1], "data": texts}
             body = {"inputs": [tensor], "parameters": json.loads(request.parameters())}
-            route = f"/v2/models/{self._service.served.name}/infer"
+            route = f"/v2/models/{self._service.state.name}/infer"
             return invocation({}, json.dumps(body).encode())._replace(path=route)
         if texts is None and calls and len(calls) == 1:
             match json.loads(calls[0]):

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from aws_cdk import Duration
 from constructs import IDependable
 
+from sagetext.catalog.instances import Instance
 from sagetext.contract.errors import SagetextError
-from sagetext.contract.instances import Instance
 
 if TYPE_CHECKING:
     from sagetext.infra.image import ModelImage

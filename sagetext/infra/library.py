@@ -1,7 +1,7 @@
 """What a CDK app of your own needs, in one place. docs/constructs.md describes it."""
 
 from sagetext.infra.api import TextApi
-from sagetext.infra.api_keys import Key
+from sagetext.infra.api.keys import Key
 from sagetext.infra.endpoint import TextEndpoint
 from sagetext.infra.hosting import Container
 from sagetext.infra.image import Handler, ModelImage

@@ -7,7 +7,7 @@ from aws_cdk import aws_sns as sns
 from constructs import Construct
 
 from sagetext.infra.api import TextApi
-from sagetext.infra.server_metrics import server_metric
+from sagetext.infra.endpoint.server_metrics import server_metric
 
 _PERIOD = Duration.minutes(5)
 _SLOW_SHARE_OF_TIMEOUT = 0.8

@@ -7,7 +7,7 @@ from aws_cdk import Aws, Token
 from aws_cdk import aws_iam as iam
 
 from sagetext.contract.errors import SagetextError
-from sagetext.setting_types import NAME
+from sagetext.settings.values import NAME
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,11 +11,11 @@ from aws_cdk import aws_sns as sns
 from aws_cdk import aws_sns_subscriptions as subscriptions
 from constructs import Construct
 
-from sagetext.contract.names import Names
 from sagetext.infra.acknowledgments import acknowledge_wildcard
 from sagetext.infra.functions import python_function
 from sagetext.infra.grants import allow
 from sagetext.lifecycle.expiry import format_lifetime
+from sagetext.lifecycle.names import Names
 from sagetext.lifecycle.records import Record
 from sagetext.lifecycle.teardown import Lifetimes, Variable
 

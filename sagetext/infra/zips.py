@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from sagetext.paths import APP_FILES, PACKAGE
+from sagetext.host.paths import APP_FILES, PACKAGE
 
 _FUNCTION_PACKAGES = ("__init__.py", "contract", "proxy", "lifecycle")
 _SOURCE_SUFFIXES = {".py", ".json", ".html", ".css", ".js", ".txt", ".sh", ".jinja"}

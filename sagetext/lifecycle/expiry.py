@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from botocore.exceptions import ClientError
 
-from sagetext.contract.durations import format_duration, parse_duration
-from sagetext.contract.names import Names
+from sagetext.lifecycle.durations import format_duration, parse_duration
+from sagetext.lifecycle.names import Names
 from sagetext.lifecycle.records import Record, Records
 
 if TYPE_CHECKING:

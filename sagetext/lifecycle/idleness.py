@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
 from sagetext.contract.errors import SagetextError
-from sagetext.contract.names import Names
+from sagetext.lifecycle.names import Names
 
 if TYPE_CHECKING:
     from mypy_boto3_cloudwatch import CloudWatchClient

@@ -34,7 +34,7 @@ POLL_SECONDS = 5
 MOST_FAILURES_IN_A_ROW = 12
 
 
-class Job:
+class ArtifactJob:
     """One request from CloudFormation. `context` is Lambda's."""
 
     def __init__(

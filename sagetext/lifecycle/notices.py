@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from botocore.exceptions import BotoCoreError, ClientError
 
 from sagetext.contract.logs import log
-from sagetext.contract.names import Names
+from sagetext.lifecycle.names import Names
 from sagetext.lifecycle.records import Reason, Teardown
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from botocore.exceptions import ClientError
 
-from sagetext.contract.names import Names
+from sagetext.lifecycle.names import Names
 
 if TYPE_CHECKING:
     from mypy_boto3_ssm import SSMClient

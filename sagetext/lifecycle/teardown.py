@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 from botocore.exceptions import ClientError
 
-from sagetext.contract.names import Names
 from sagetext.lifecycle.expiry import Clock, describe_stacks, in_progress, read_clock
 from sagetext.lifecycle.idleness import had_requests
+from sagetext.lifecycle.names import Names
 from sagetext.lifecycle.notices import Notices
 from sagetext.lifecycle.records import Outcome, Reason, Record, Records, Teardown
 

@@ -11,12 +11,12 @@ from dataclasses import replace
 from typing import Any
 
 from sagetext.contract.errors import ApiError
-from sagetext.contract.gateway import MAX_EVENT_BYTES, gateway_errors
 from sagetext.contract.routes import Route, find_route
 from sagetext.proxy.bearer import UnauthorizedError, authorize
 from sagetext.proxy.buffered import handle_event
 from sagetext.proxy.core import Proxy
 from sagetext.proxy.cors import cors_headers
+from sagetext.proxy.gateway_rules import MAX_EVENT_BYTES, gateway_errors
 from sagetext.proxy.messages import Reply
 from sagetext.proxy.streamed import CONTEXT_HEADER, handle_http
 from sagetext.proxy.web import AbortReplyError, HttpRequest, WebServer

@@ -10,8 +10,8 @@ from botocore.config import Config
 
 from sagetext.contract.deadlines import BUFFERED_GATEWAY_LIMIT, Deadlines
 from sagetext.contract.errors import SagetextError
-from sagetext.contract.names import Names
 from sagetext.contract.variables import ProxyVariable
+from sagetext.lifecycle.names import Names
 from sagetext.local.gateway import LocalGateway
 from sagetext.local.runtime import REGION, LocalRuntime
 from sagetext.proxy.core import Proxy

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sagetext.contract.errors import SagetextError
+from sagetext.host.paths import cache_folder
 from sagetext.models.archive import unpack
 from sagetext.models.cache import cached_folder
 from sagetext.models.fingerprint import file_digest
 from sagetext.models.folder import GENERATION, ModelFiles, check_copy, check_folder
 from sagetext.models.source import ArchiveSource, FolderSource, HubSource, ModelSource, S3Source
-from sagetext.paths import cache_folder
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client

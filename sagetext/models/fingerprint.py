@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from sagetext.contract.errors import SagetextError
+from sagetext.host.paths import cache_folder
 from sagetext.models.folder import ModelFiles
 from sagetext.models.progress import byte_progress
-from sagetext.paths import cache_folder
 
 _BLOCK = 1 << 20
 _WORTH_REMEMBERING = 16 << 20

@@ -2,8 +2,8 @@
 
 import math
 
+from sagetext.catalog.instances import Instance
 from sagetext.contract.errors import SagetextError
-from sagetext.contract.instances import Instance
 
 MAX_SERVERLESS_MIB = 6144
 

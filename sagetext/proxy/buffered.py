@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from sagetext.contract.errors import ApiError
-from sagetext.contract.gateway import MAX_EVENT_BYTES
 from sagetext.proxy.core import Proxy
+from sagetext.proxy.gateway_rules import MAX_EVENT_BYTES
 from sagetext.proxy.messages import Reply, Request
 
 

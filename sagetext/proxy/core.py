@@ -13,7 +13,7 @@ from sagetext.contract.logs import log
 from sagetext.contract.routes import GETTEXT, Route, find_route, route_table
 from sagetext.contract.text import decode_text
 from sagetext.proxy import pages, tensors
-from sagetext.proxy.adapter import Adapter, Call, SagetextAdapter
+from sagetext.proxy.adapters.base import Adapter, Call, SagetextAdapter
 from sagetext.proxy.config import ProxyConfig
 from sagetext.proxy.cors import cors_headers, preflight
 from sagetext.proxy.endpoint import ClientFactory, Clients, Endpoint
@@ -50,7 +50,7 @@ def _adapter(backend: str, environ: Mapping[str, str]) -> Adapter:
     if backend == "sagetext":
         return SagetextAdapter()
     # Left until here, so that our own backend's cold start does not load the others.
-    from sagetext.proxy.adapters import adapter_for
+    from sagetext.proxy.adapters.registry import adapter_for
 
     return adapter_for(backend, environ)
 

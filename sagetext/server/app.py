@@ -100,17 +100,17 @@ class App:
         if request.method != (method := _method_for(request, exchange)):
             raise ApiError(405, f"This route takes {method}, not {request.method[:20]}.")
         exchange.deadline = exchange.began + _seconds_allowed(given)
-        served = self._ready_service().served
+        state = self._ready_service().state
         if self._arriving >= MAX_ARRIVING:
             raise ApiError(429, "Too many requests are arriving. Try again shortly.", retry_after=1)
         self._arriving += 1
         try:
             body = await _read_body(request, min(exchange.seconds_left, PLAIN_INVOCATION_LIMIT))
             if len(body) <= _SMALL_BODY:
-                exchange.start(served, path, body, delivery.wake)
+                exchange.start(state, path, body, delivery.wake)
             else:
                 await asyncio.wrap_future(
-                    self._checkers.submit(exchange.start, served, path, body, delivery.wake)
+                    self._checkers.submit(exchange.start, state, path, body, delivery.wake)
                 )
         finally:
             self._arriving -= 1

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sagetext.contract.errors import SagetextError
-from sagetext.contract.handler_files import files_under
+from sagetext.host.handler_files import files_under
+from sagetext.host.paths import cache_folder
 from sagetext.models.cache import cached_folder
 from sagetext.models.fetch import fetch_model
 from sagetext.models.source import ModelSource
-from sagetext.paths import cache_folder
 from sagetext.server.handlers import BAKED_FOLDER, ENTRY_FILE, HUB_FOLDER, split_entry
 from sagetext.server.loading import CLASSIFIER_MARK, runner_for
 from sagetext.server.options import CLASSIFICATION, GENERATION, ServerOptions

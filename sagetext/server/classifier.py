@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from sagetext.contract.errors import ApiError
-from sagetext.contract.extras import require_extra
 from sagetext.engine.requests import EngineOptions
+from sagetext.host.extras import require_extra
 from sagetext.server.options import CLASSIFICATION
 
 MAX_TEXTS = 64

@@ -15,7 +15,7 @@ from sagetext.contract.routes import Route
 from sagetext.contract.sse import encode_event
 from sagetext.engine.requests import DeadlineError, Delta, InvalidRequestError, QueueFullError
 from sagetext.server.routing import PLANNERS, recognise, route_at
-from sagetext.server.served import Call, Served
+from sagetext.server.state import Call, ServerState
 from sagetext.server.work import Answer, Cancel, Work
 
 
@@ -57,7 +57,9 @@ class Exchange:
     def seconds_left(self) -> float:
         return float("inf") if self.deadline is None else self.deadline - time.monotonic()
 
-    def start(self, served: Served, path: str | None, body: bytes, wake: Callable[[], Any]) -> None:
+    def start(
+        self, state: ServerState, path: str | None, body: bytes, wake: Callable[[], Any]
+    ) -> None:
         """Check the request and queue its work. With no `path`, the body decides the route."""
 
         def on_event(event: Delta | Exception | None) -> None:
@@ -69,7 +71,7 @@ class Exchange:
                 wake()
 
         try:
-            self.work = self._plan(served, path, body)
+            self.work = self._plan(state, path, body)
             if self.seconds_left <= 0:
                 raise DeadlineError
             self._cancel = self.work.start(on_event, self.deadline)
@@ -111,16 +113,16 @@ class Exchange:
                 self.error = self._for_caller(error)
         return Reply(self.error.status, _encode(self._error_body(self.error)))
 
-    def _plan(self, served: Served, path: str | None, body: bytes) -> Work:
+    def _plan(self, state: ServerState, path: str | None, body: bytes) -> Work:
         recognised = path is None
         if path is None:
             value = parse_body(body)
-            path = recognise(value, served)
+            path = recognise(value, state)
         self.route = route_at(path)
         if not recognised:
             value = parse_body(body) if self.route.method == "POST" else {}
         call = Call(value, self.request_id, self.route.parameters(path) or {}, recognised)
-        return PLANNERS[self.route.name](served, call)
+        return PLANNERS[self.route.name](state, call)
 
     def _absorb(self, event: Delta | Exception | None) -> Iterable[Any]:
         if isinstance(event, Exception):

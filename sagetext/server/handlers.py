@@ -56,7 +56,7 @@ class Context:
         return str(self._ask("/chat", body, self.deadline)["response"])
 
 
-class Handler:
+class UserHandler:
     def __init__(self, entry: str) -> None:
         self._file, self._class_name = split_entry(entry)
 
@@ -118,9 +118,9 @@ def split_entry(entry: str) -> tuple[Path, str]:
     return Path(file).absolute(), class_name
 
 
-def find_handler(options: ServerOptions) -> Handler | None:
+def find_handler(options: ServerOptions) -> UserHandler | None:
     entry = baked_entry(options.model) or options.handler
-    return Handler(entry) if entry else None
+    return UserHandler(entry) if entry else None
 
 
 def baked_entry(model: Path | None) -> str | None:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from sagetext.contract.errors import SagetextError
-from sagetext.contract.extras import require_extra
 from sagetext.contract.logs import log
 from sagetext.contract.variables import ServerVariable
-from sagetext.paths import cache_folder
+from sagetext.host.extras import require_extra
+from sagetext.host.paths import cache_folder
 from sagetext.server.options import CLASSIFICATION, ServerOptions
 
 if TYPE_CHECKING:

@@ -44,7 +44,7 @@ class _ServiceCollector(Collector):
         self._service = service
 
     def collect(self) -> Iterator[Metric]:
-        waiting = self._service.served.worker.queued
+        waiting = self._service.state.predict_thread.queued
         yield GaugeMetricFamily("sagetext_queued_predictions", "Predictions waiting.", waiting)
         if self._service.engine:
             stats = self._service.engine.stats()
@@ -116,7 +116,7 @@ class Metrics:
         """Look at the queue and the batch, for their peaks."""
         if self._service is None:
             return
-        queued, running = self._service.served.worker.queued, 0
+        queued, running = self._service.state.predict_thread.queued, 0
         if self._service.engine:
             stats = self._service.engine.stats()
             queued, running = queued + stats.queued, stats.running

@@ -20,8 +20,8 @@ from sagetext.server.protocols.chat import ChatRequest
 from sagetext.server.protocols.gettext import GetTextRequest
 from sagetext.server.protocols.huggingface import GenerateRequest
 from sagetext.server.protocols.kserve import InferRequest
-from sagetext.server.protocols.openai_chat import ChatCompletionRequest
-from sagetext.server.protocols.openai_completions import CompletionRequest
+from sagetext.server.protocols.openai.chat import ChatCompletionRequest
+from sagetext.server.protocols.openai.completions import CompletionRequest
 from sagetext.server.protocols.predict import PredictRequest
 
 COPY = Path(sagetext.__file__).parent / "proxy" / "openapi.json"

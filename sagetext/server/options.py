@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+from sagetext.catalog.instances import Instance
 from sagetext.contract.errors import SagetextError, did_you_mean
-from sagetext.contract.instances import Instance
 from sagetext.contract.variables import ServerVariable
 from sagetext.engine.requests import EngineOptions, Precision
 

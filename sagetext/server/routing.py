@@ -10,16 +10,16 @@ from sagetext.server.protocols import (
     gettext,
     huggingface,
     kserve,
-    openai,
-    openai_chat,
-    openai_completions,
     predict,
 )
-from sagetext.server.served import Call, Served
+from sagetext.server.protocols.openai import chat as openai_chat
+from sagetext.server.protocols.openai import common as openai
+from sagetext.server.protocols.openai import completions as openai_completions
+from sagetext.server.state import Call, ServerState
 from sagetext.server.work import Work
 
 # By the route's name. The proxy answers the others itself.
-PLANNERS: dict[str, Callable[[Served, Call], Work]] = {
+PLANNERS: dict[str, Callable[[ServerState, Call], Work]] = {
     "gettext": gettext.plan,
     "completions": openai_completions.plan,
     "chat_completions": openai_chat.plan,
@@ -51,12 +51,12 @@ def route_at(path: str) -> Route:
     return next(found, None) or find_route("POST", path, SERVED_ROUTES)
 
 
-def recognise(body: dict[str, Any], served: Served) -> str:
+def recognise(body: dict[str, Any], state: ServerState) -> str:
     """The path for a body that came to `/invocations` with no route."""
     inputs = body.get("inputs")
     if isinstance(inputs, list) and inputs and isinstance(inputs[0], dict):
-        return f"/v2/models/{served.name}/infer"
-    if body.keys() == {"input"} and (served.handler or served.classifier):
+        return f"/v2/models/{state.name}/infer"
+    if body.keys() == {"input"} and (state.handler or state.classifier):
         return "/predict"
     for field, path in _TELLING_FIELDS.items():
         if field in body:

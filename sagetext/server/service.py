@@ -14,9 +14,9 @@ from sagetext.server.exchange import Exchange, Reply
 from sagetext.server.handlers import find_handler
 from sagetext.server.loading import load_model, model_folder
 from sagetext.server.options import ServerOptions
-from sagetext.server.served import Served
+from sagetext.server.predict_thread import PredictThread
+from sagetext.server.state import ServerState
 from sagetext.server.text_model import TextModel
-from sagetext.server.worker import Worker
 
 if TYPE_CHECKING:
     from sagetext.engine.engine import Engine
@@ -33,19 +33,21 @@ class Invocation(NamedTuple):
 
 class Service:
     def __init__(self, model: "Engine | Classifier", options: ServerOptions) -> None:
-        self.served = Served(
-            options.name, persona=options.persona, worker=Worker(options.engine.max_queue)
+        self.state = ServerState(
+            options.name,
+            persona=options.persona,
+            predict_thread=PredictThread(options.engine.max_queue),
         )
         if isinstance(model, Classifier):
             self.engine = None
-            self.served.classifier = model
+            self.state.classifier = model
             self.attributes = {WEIGHTS: model.weights, PRECISION: "exact"}
         else:
             self.engine = model
-            self.served.generator = TextModel(model)
+            self.state.generator = TextModel(model)
             self.attributes = {WEIGHTS: model.info.weights, PRECISION: model.info.precision}
         if handler := find_handler(options):
-            loading = self.served.worker.submit(functools.partial(handler.load, self._ask))
+            loading = self.state.predict_thread.submit(functools.partial(handler.load, self._ask))
             try:
                 # A wait without a timeout can sleep through a signal, and on Windows always does.
                 while not futures.wait([loading], timeout=0.25).done:
@@ -54,7 +56,7 @@ class Service:
             except BaseException:
                 self.close()
                 raise
-            self.served.handler = handler
+            self.state.handler = handler
 
     @classmethod
     def load(cls, options: ServerOptions) -> "Service":
@@ -62,7 +64,7 @@ class Service:
 
     @property
     def healthy(self) -> bool:
-        return not self.served.worker.stuck and (self.engine is None or self.engine.healthy)
+        return not self.state.predict_thread.stuck and (self.engine is None or self.engine.healthy)
 
     def invoke(
         self, path: str | None, body: bytes, request_id: str = "", deadline: float | None = None
@@ -75,12 +77,12 @@ class Service:
         started = []
         for path, body, request_id, deadline in invocations:
             exchange, woken = Exchange(request_id, deadline), threading.Event()
-            exchange.start(self.served, path, body, woken.set)
+            exchange.start(self.state, path, body, woken.set)
             started.append((exchange, woken))
         return [_await_reply(exchange, woken) for exchange, woken in started]
 
     def close(self) -> None:
-        self.served.worker.close()
+        self.state.predict_thread.close()
         if self.engine:
             self.engine.close()
 

@@ -6,7 +6,7 @@ import sys
 import torch
 import transformers
 
-from sagetext.engine.torch_model import loading
+from sagetext.engine.torch.model import loading
 from sagetext.models.folder import ModelFiles
 from sagetext.verify.cases import Case
 from sagetext.verify.remote import Remote

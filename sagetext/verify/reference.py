@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from sagetext.engine.torch_model import context_limit, load_causal_model, loading
+from sagetext.engine.torch.model import context_limit, load_causal_model, loading
 from sagetext.models.folder import ModelFiles
 from sagetext.models.layout import read_json
 

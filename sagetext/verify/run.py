@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from sagetext.client import Client
 from sagetext.contract.errors import SagetextError
-from sagetext.contract.extras import require_extra
+from sagetext.host.extras import require_extra
 from sagetext.models.fingerprint import fingerprint
 from sagetext.models.folder import ModelFiles
 from sagetext.verify.cases import Case, Plan, built_in_dialogues, built_in_prompts

@@ -11,7 +11,7 @@ import botocore.session
 from botocore.awsrequest import AWSResponse
 from botocore.validate import ParamValidator
 
-from sagetext.contract.names import DEPLOYMENT_TAG, Names
+from sagetext.lifecycle.names import DEPLOYMENT_TAG, Names
 
 ACCOUNT = "123456789012"
 NAME = "demo-gpt2"

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from sagetext.contract.prices import _HOURLY, describe_cost, dollars
+from sagetext.catalog.prices import _HOURLY, describe_cost, dollars
 
 
 @pytest.mark.parametrize(

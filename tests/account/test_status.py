@@ -3,7 +3,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from sagetext.contract.names import Names
+from sagetext.lifecycle.names import Names
 from tests.account.aws import DENIED, MODEL, NAME, ROLE, THROTTLED, Refusal, pages
 
 NAMES = Names(NAME)

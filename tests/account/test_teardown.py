@@ -2,7 +2,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from sagetext.contract.names import Names
+from sagetext.lifecycle.names import Names
 from sagetext.lifecycle.records import Outcome, Reason, Record, Records
 from tests.account.aws import ACCOUNT, BUCKET, DENIED, NAME, THROTTLED, pages
 

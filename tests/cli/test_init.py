@@ -5,8 +5,8 @@ from typer.testing import CliRunner
 
 from sagetext.cli import build_app
 from sagetext.contract.errors import SagetextError
-from sagetext.paths import APP_FILES
-from sagetext.starter import requirement
+from sagetext.host.paths import APP_FILES
+from sagetext.starter.files import requirement
 
 
 def init(folder):

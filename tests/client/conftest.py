@@ -1,6 +1,6 @@
 import pytest
 
-from sagetext.contract.names import DEPLOYMENT_TAG
+from sagetext.lifecycle.names import DEPLOYMENT_TAG
 from sagetext.proxy.messages import Reply
 from sagetext.proxy.web import WebServer
 

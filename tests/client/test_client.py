@@ -8,7 +8,7 @@ import boto3
 import pytest
 
 from sagetext.client import ChatReply, Client, RequestError, run
-from sagetext.client_http import gateway_region, stage_url
+from sagetext.client.transport import gateway_region, stage_url
 from sagetext.contract.errors import SagetextError
 from sagetext.contract.sse import encode_event
 

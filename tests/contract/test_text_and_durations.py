@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sagetext.contract.durations import format_duration, parse_duration
 from sagetext.contract.text import decode_lines, decode_text
+from sagetext.lifecycle.durations import format_duration, parse_duration
 
 TEXT = '{"input": "Café 🦙"}'
 

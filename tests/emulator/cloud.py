@@ -16,8 +16,8 @@ import jmespath
 import yaml
 from moto.sagemaker.models import sagemaker_backends
 
-from sagetext.contract.loopback import loopback_environment
-from sagetext.contract.names import Names
+from sagetext.lifecycle.names import Names
+from sagetext.local.loopback import loopback_environment
 from sagetext.local.runtime import ACCOUNT
 from tests.emulator import rpc
 from tests.emulator.docker_command import DockerCommand

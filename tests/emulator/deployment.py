@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from sagetext.contract.names import DEFAULT_KEY, Names, Output, key_id_output
-from sagetext.starter import write_starter
+from sagetext.lifecycle.names import DEFAULT_KEY, Names, Output, key_id_output
+from sagetext.starter.files import write_starter
 from tests.emulator import registry
 from tests.fixtures.hub import DOG_PROMPT, DOG_TOKENS
 

@@ -9,7 +9,7 @@ from sagetext.contract.errors import SagetextError
 from sagetext.engine.engine import Engine
 from sagetext.engine.prepare import prepare_model
 from sagetext.engine.requests import EngineOptions, GenerationRequest, Sampling
-from sagetext.engine.torch_runner import TorchRunner
+from sagetext.engine.torch.runner import TorchRunner
 from sagetext.models.folder import check_folder
 from tests.fixtures.models import edit_json, edit_weights, make_small, small_model
 

@@ -8,7 +8,7 @@ import torch
 
 from sagetext.engine.requests import EngineOptions
 from sagetext.engine.runner import Piece
-from sagetext.engine.torch_runner import TorchRunner, choose_dtype
+from sagetext.engine.torch.runner import TorchRunner, choose_dtype
 from tests.fixtures.models import tiny_model
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")

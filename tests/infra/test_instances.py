@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from aws_cdk.aws_logs import RetentionDays
 
-from sagetext.contract.instances import Instance
-from sagetext.infra.capacity import hosting_types
-from sagetext.infra.log_keeping import RETENTION
+from sagetext.catalog.instances import Instance
+from sagetext.infra.endpoint.capacity import hosting_types
+from sagetext.infra.logs import RETENTION
 
 
 @pytest.fixture(scope="module")

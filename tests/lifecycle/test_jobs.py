@@ -72,7 +72,7 @@ class Stack:
                 invoked_function_arn="job",
                 get_remaining_time_in_millis=lambda end=end: (end - self.now) * 1000,
             )
-            jobs.Job(self.aws, event, context, self._sleep).run()
+            jobs.ArtifactJob(self.aws, event, context, self._sleep).run()
             assert self.now < end
             if self.replies:
                 return self.replies[-1]

@@ -7,8 +7,8 @@ import pytest
 from botocore.exceptions import ClientError
 
 from sagetext.contract.errors import SagetextError
-from sagetext.contract.names import VARIANT, Names
 from sagetext.lifecycle.expiry import describe_stack
+from sagetext.lifecycle.names import VARIANT, Names
 from sagetext.lifecycle.records import Outcome, Reason, Record, Records, Teardown
 from sagetext.lifecycle.teardown import Finding, Lifetimes, Watch
 

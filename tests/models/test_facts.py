@@ -7,8 +7,8 @@ import shutil
 
 import pytest
 
+from sagetext.catalog.instances import Instance
 from sagetext.contract.errors import SagetextError
-from sagetext.contract.instances import Instance
 from sagetext.models import fingerprint as hashes
 from sagetext.models.families import needs_torch, why_torch
 from sagetext.models.folder import check_folder

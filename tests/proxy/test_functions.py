@@ -13,9 +13,9 @@ from pathlib import Path
 import httpx
 import pytest
 
-from sagetext.contract.loopback import loopback_environment
 from sagetext.contract.sse import DONE, decode_events, encode_event
 from sagetext.infra.zips import function_zip
+from sagetext.local.loopback import loopback_environment
 from tests.fixtures.server import PATIENCE, wait_for
 from tests.server.calls import client
 

@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
-from sagetext.cli.serving import prepare_for_serving
+from sagetext.cli.model_setup import prepare_for_serving
 from sagetext.client import Client
 from sagetext.server.options import ServerOptions
 from sagetext.server.running import HttpServer
 from sagetext.server.service import Service
-from sagetext.settings_file import load_settings
+from sagetext.settings.file import load_settings
 from tests.conftest import ROOT
 from tests.fixtures.hub import GPT_NEO, SENTIMENT, hub_folder
 from tests.fixtures.server import server_environment

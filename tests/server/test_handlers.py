@@ -123,7 +123,7 @@ def test_a_slow_handler_queues_then_throttles_and_a_stuck_one_fails_ping(url, mo
         assert answer(f"{url}/gettext", {"input": "a", "length": 1})["output"] == [" a"]
         assert client.get(f"{url}/ping").status_code == 200
         with monkeypatch.context() as patch:
-            patch.setattr("sagetext.server.worker.STUCK_SECONDS", 0)
+            patch.setattr("sagetext.server.predict_thread.STUCK_SECONDS", 0)
             assert client.get(f"{url}/ping").status_code == 503
         sys.modules["sagetext_handler"].Mine.released.set()
     assert waiting.result() == 2

@@ -8,7 +8,7 @@ import pytest
 
 from sagetext.contract.errors import SagetextError
 from sagetext.settings import KeySettings, Settings
-from sagetext.settings_file import find_settings_file, load_settings
+from sagetext.settings.file import find_settings_file, load_settings
 from tests.fixtures.synthesis import ROOT
 
 STARTER = ROOT / "sagetext.toml"

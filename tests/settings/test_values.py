@@ -7,7 +7,7 @@ import pytest
 
 from sagetext.contract.errors import SagetextError
 from sagetext.settings import KeySettings
-from sagetext.settings_file import load_settings, parse_context
+from sagetext.settings.file import load_settings, parse_context
 
 IMAGE = "123456789012.dkr.ecr.us-east-1.amazonaws.com/sagetext/dev:1"
 

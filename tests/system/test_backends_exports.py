@@ -13,7 +13,7 @@ import pytest
 import tritonclient.http as tritonclient
 from tritonclient.utils import InferenceServerException
 
-from sagetext.contract.backends import IMAGE_PYTHON
+from sagetext.export.artifact import IMAGE_PYTHON
 from sagetext.export.packages import Packages, Platform
 from tests.fixtures.artifacts import container_of, proxy_variables
 from tests.fixtures.hub import SENTIMENT, hub_folder

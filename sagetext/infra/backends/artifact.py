@@ -7,16 +7,16 @@ from aws_cdk import Aws, Duration, RemovalPolicy, Stack
 from aws_cdk import aws_kms as kms
 from aws_cdk import aws_s3 as s3
 
-from sagetext.contract.backends import IMAGE_PYTHON
 from sagetext.contract.variables import ServerVariable
+from sagetext.export.artifact import IMAGE_PYTHON
+from sagetext.host.paths import PACKAGE
 from sagetext.infra.acknowledgments import acknowledge
 from sagetext.infra.backends.base import model_source
 from sagetext.infra.image.build import Build
 from sagetext.infra.image.context import BuildContext
 from sagetext.infra.image.job import ObjectResult
-from sagetext.infra.log_keeping import RETENTION
+from sagetext.infra.logs import RETENTION
 from sagetext.infra.zips import source_files
-from sagetext.paths import PACKAGE
 from sagetext.settings import Settings
 
 _COMMANDS = (

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from aws_cdk import Stack
 
-from sagetext.contract.backends import DIALOGUE_REFUSAL
 from sagetext.contract.errors import SagetextError
+from sagetext.export.artifact import DIALOGUE_REFUSAL
 from sagetext.infra.backends.images import ManagedImage
 from sagetext.infra.hosting import Container
 from sagetext.models.families import needs_torch

@@ -7,7 +7,7 @@ from importlib import metadata
 from pathlib import Path
 
 from sagetext.contract.errors import SagetextError
-from sagetext.contract.extras import require_extra
+from sagetext.host.extras import require_extra
 from sagetext.settings import Settings
 
 # By repository and tag. The dates are those of AWS's deep-learning-containers repository.

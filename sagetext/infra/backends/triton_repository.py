@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from sagetext.contract.backends import CALL_TENSOR, IMAGE_PYTHON, REPOSITORY_FOLDER
+from sagetext.contract.backends import CALL_TENSOR
 from sagetext.contract.errors import SagetextError, did_you_mean
+from sagetext.export.artifact import IMAGE_PYTHON, REPOSITORY_FOLDER
 from sagetext.infra.backends import pbtxt
 from sagetext.infra.backends.base import model_source
 from sagetext.infra.image.context import MODEL_ARCHIVE, BuildContext

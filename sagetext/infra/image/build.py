@@ -12,13 +12,13 @@ from aws_cdk import aws_logs as logs
 from aws_cdk import aws_s3_assets as s3_assets
 from constructs import Construct
 
-from sagetext.contract.names import Names
 from sagetext.infra.acknowledgments import acknowledge, acknowledge_wildcard
 from sagetext.infra.grants import allow
 from sagetext.infra.image.context import MODEL_ARCHIVE, BuildContext
-from sagetext.infra.image.job import PUSH_ACTIONS, ImageResult, Job, ObjectResult
-from sagetext.infra.log_keeping import keep_logs
+from sagetext.infra.image.job import PUSH_ACTIONS, ArtifactResource, ImageResult, ObjectResult
+from sagetext.infra.logs import keep_logs
 from sagetext.infra.zips import write_zip
+from sagetext.lifecycle.names import Names
 from sagetext.models.fingerprint import file_digest
 from sagetext.models.source import S3Source
 
@@ -33,7 +33,7 @@ _BUILD_SPEC = {
 }
 
 
-class Build(Job):
+class Build(ArtifactResource):
     """Fetches the context's files, puts the Hub token in HF_TOKEN, and runs `commands`.
 
     Args:

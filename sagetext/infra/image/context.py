@@ -6,23 +6,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sagetext.host.paths import APP_FILES, PACKAGE, SERVER_FILES
 from sagetext.infra.zips import source_files
 from sagetext.models.fetch import fetch_model
 from sagetext.models.fingerprint import file_digest
 from sagetext.models.folder import GENERATION, ModelFiles
 from sagetext.models.source import HubSource, ModelSource, S3Source
-from sagetext.paths import APP_FILES, PACKAGE
 
 MODEL_FOLDER = "inputs/model"
 MODEL_ARCHIVE = "inputs/model.tar.gz"
 
-_SERVER_PACKAGES = ("__init__.py", "paths.py", "contract", "models", "engine", "server")
 # Smaller files travel together in one zip, which is made in memory.
 _LARGEST_IN_ZIP = 8 << 20
 
 
 def _own_files() -> dict[str, bytes | Path]:
-    packages = source_files(PACKAGE.parent, [f"sagetext/{name}" for name in _SERVER_PACKAGES])
+    packages = source_files(PACKAGE.parent, [f"sagetext/{name}" for name in SERVER_FILES])
     return {**packages, **source_files(APP_FILES, ["container", "container/Dockerfile"])}
 
 

@@ -13,10 +13,10 @@ from constructs import Construct
 from sagetext.contract.errors import SagetextError
 from sagetext.infra.grants import allow
 from sagetext.infra.image.context import BuildContext
-from sagetext.infra.image.job import PUSH_ACTIONS, ImageResult, Job
+from sagetext.infra.image.job import PUSH_ACTIONS, ArtifactResource, ImageResult
 
 
-class ImageCopy(Job):
+class ImageCopy(ArtifactResource):
     """Once the copy exists, the source is never read again, and may be deleted."""
 
     def __init__(

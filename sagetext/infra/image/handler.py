@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sagetext.contract.errors import SagetextError
-from sagetext.contract.handler_files import files_under
 from sagetext.contract.text import decode_lines
+from sagetext.host.handler_files import files_under
 from sagetext.infra.image.context import BuildContext
 
 _FOLDER = "inputs/handler"

@@ -11,10 +11,10 @@ from aws_cdk import aws_logs as logs
 from aws_cdk import aws_s3 as s3
 from constructs import Construct
 
-from sagetext.contract.names import Names
 from sagetext.infra.acknowledgments import acknowledge_wildcard
 from sagetext.infra.functions import python_function
 from sagetext.infra.grants import allow
+from sagetext.lifecycle.names import Names
 
 PUSH_ACTIONS = [
     "ecr:BatchCheckLayerAvailability",
@@ -41,7 +41,7 @@ class ObjectResult:
     keep: int = 5
 
 
-class Job(Construct):
+class ArtifactResource(Construct):
     """A build and a copy share their logical ids, so a stack can change from one to the other."""
 
     def __init__(

@@ -10,14 +10,14 @@ from aws_cdk import aws_kms as kms
 from aws_cdk import aws_logs as logs
 from constructs import Construct
 
-from sagetext.contract.instances import Instance
-from sagetext.contract.names import Names
+from sagetext.catalog.instances import Instance
 from sagetext.infra.image.build import Build, BuildSize
 from sagetext.infra.image.context import BuildContext
 from sagetext.infra.image.copy import ImageCopy, local_build
 from sagetext.infra.image.handler import Handler, add_handler
 from sagetext.infra.image.job import ImageResult
 from sagetext.lifecycle.images import ImageUri
+from sagetext.lifecycle.names import Names
 from sagetext.models.families import needs_torch
 from sagetext.models.folder import GENERATION
 from sagetext.models.sizing import check_fits

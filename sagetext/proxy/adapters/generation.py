@@ -8,7 +8,7 @@ from sagetext.contract import sse
 from sagetext.contract.backends import COLDEST, TEST_OUTPUT
 from sagetext.contract.limits import MAX_SEQUENCES, MAX_STOP_STRING_LENGTH, MAX_STOP_STRINGS
 from sagetext.contract.routes import GETTEXT
-from sagetext.proxy.adapter import Call
+from sagetext.proxy.adapters.base import Call
 from sagetext.proxy.adapters.fields import Fields, checked_text, invalid
 from sagetext.proxy.adapters.replies import encode, unserved_field
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from sagetext.contract.errors import ApiError
-from sagetext.proxy.adapter import Call
+from sagetext.proxy.adapters.base import Call
 from sagetext.proxy.adapters.generation import Generation, Piece
 from sagetext.proxy.adapters.replies import (
     encode,

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from sagetext.proxy.adapter import Call
+from sagetext.proxy.adapters.base import Call
 from sagetext.proxy.adapters.generation import Generation, Piece
 from sagetext.proxy.adapters.replies import encode, reading_reply
 from sagetext.proxy.adapters.translating import TranslatingAdapter, predict_input

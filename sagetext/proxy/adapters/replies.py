@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from sagetext.contract.errors import ApiError
-from sagetext.proxy.adapter import Call
+from sagetext.proxy.adapters.base import Call
 
 
 def encode(value: Any) -> bytes:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sagetext.proxy.adapter import Call, SagetextAdapter
+from sagetext.proxy.adapters.base import Call, SagetextAdapter
 from sagetext.proxy.adapters.replies import queue_full
 from sagetext.proxy.endpoint import Endpoint
 from sagetext.proxy.failures import ContainerError

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
-from sagetext.proxy.adapter import Call
+from sagetext.proxy.adapters.base import Call
 from sagetext.proxy.adapters.fields import Fields, invalid
 from sagetext.proxy.adapters.generation import (
     ROUTE_NAMES,

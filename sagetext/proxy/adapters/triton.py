@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from sagetext.contract import sse
 from sagetext.contract.backends import CALL_TENSOR, REPLY_TENSOR
 from sagetext.contract.errors import ApiError
-from sagetext.proxy.adapter import Call, call_attributes
+from sagetext.proxy.adapters.base import Call, call_attributes
 from sagetext.proxy.adapters.replies import encode, queue_full, reading_reply, unserved_route
 from sagetext.proxy.endpoint import Endpoint
 from sagetext.proxy.failures import ContainerError

@@ -6,7 +6,7 @@ from typing import Any
 
 from sagetext.contract import attributes, sse
 from sagetext.contract.limits import MAX_SEQUENCES
-from sagetext.proxy.adapter import Call
+from sagetext.proxy.adapters.base import Call
 from sagetext.proxy.adapters.fields import Fields, invalid
 from sagetext.proxy.adapters.generation import Generation, Piece
 from sagetext.proxy.adapters.replies import encode, reading_reply

@@ -10,7 +10,7 @@ from sagetext.contract.sse import DONE
 from sagetext.engine.requests import Delta, GenerationRequest
 from sagetext.server import fields
 from sagetext.server.dialogue import BOT, SYSTEM, USER, Layout, Turn, labelled, with_length
-from sagetext.server.served import Call, Served
+from sagetext.server.state import Call, ServerState
 from sagetext.server.text_model import FieldNames
 from sagetext.server.work import Generation, Work
 
@@ -70,9 +70,9 @@ class ChatRequest(fields.Body):
 
 
 class _Chat(Generation):
-    def __init__(self, served: Served, body: ChatRequest) -> None:
-        layout = labelled(served.layout, body.user_label, body.bot_label)
-        request = body.request(layout, served.persona)
+    def __init__(self, state: ServerState, body: ChatRequest) -> None:
+        layout = labelled(state.layout, body.user_label, body.bot_label)
+        request = body.request(layout, state.persona)
         super().__init__(layout.model, [request], stream=body.stream, strip=layout.strips)
         self._body = body
 
@@ -93,5 +93,5 @@ class _Chat(Generation):
         return (self.reply(), DONE)
 
 
-def plan(served: Served, call: Call) -> Work:
-    return _Chat(served, ChatRequest.read(call.body))
+def plan(state: ServerState, call: Call) -> Work:
+    return _Chat(state, ChatRequest.read(call.body))

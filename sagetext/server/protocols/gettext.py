@@ -8,7 +8,7 @@ from pydantic import Field
 from sagetext.contract.backends import TEST_OUTPUT
 from sagetext.engine.requests import Delta, GenerationRequest, Sampling
 from sagetext.server import fields
-from sagetext.server.served import Call, Served
+from sagetext.server.state import Call, ServerState
 from sagetext.server.text_model import FieldNames, TextModel
 from sagetext.server.work import Answer, Generation, Work
 
@@ -70,10 +70,10 @@ def _piece(delta: Delta, tokens: int) -> dict[str, Any]:
     return {"index": delta.index, "text": delta.text, "generated_tokens": tokens, **ending}
 
 
-def plan(served: Served, call: Call) -> Work:
+def plan(state: ServerState, call: Call) -> Work:
     body = GetTextRequest.read(call.body)
     if not body.test:
-        return _GetText(served.model, body)
+        return _GetText(state.model, body)
     indexes = range(body.num_return_sequences)
     pieces = [_piece(Delta(index, TEST_OUTPUT, (), "end_of_text"), 0) for index in indexes]
     reply = {"input": body.input, "output": [TEST_OUTPUT for _ in indexes], "test": True}

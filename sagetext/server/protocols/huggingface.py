@@ -7,8 +7,8 @@ from pydantic import Field
 
 from sagetext.engine.requests import Delta, GenerationRequest, Sampling, Token
 from sagetext.server import fields
-from sagetext.server.protocols.openai import finite
-from sagetext.server.served import Call, Served
+from sagetext.server.protocols.openai.common import finite
+from sagetext.server.state import Call, ServerState
 from sagetext.server.text_model import FieldNames, TextModel
 from sagetext.server.work import Generation, Work
 
@@ -156,6 +156,6 @@ class _Generate(Generation):
         }
 
 
-def plan(served: Served, call: Call) -> Work:
+def plan(state: ServerState, call: Call) -> Work:
     # On a bare endpoint, Hugging Face's containers answer with a list of one.
-    return _Generate(served.model, GenerateRequest.read(call.body), listed=call.recognised)
+    return _Generate(state.model, GenerateRequest.read(call.body), listed=call.recognised)

@@ -9,11 +9,11 @@ from pydantic import BeforeValidator, Field
 from sagetext import __version__
 from sagetext.contract.errors import ApiError, did_you_mean
 from sagetext.server import fields
+from sagetext.server.predict_thread import Prediction
 from sagetext.server.protocols.gettext import GetTextParameters
-from sagetext.server.served import Call, Served
+from sagetext.server.state import Call, ServerState
 from sagetext.server.text_model import check_sequences
 from sagetext.server.work import Answer, Generation, Work
-from sagetext.server.worker import Prediction
 
 VERSION = "1"
 INPUT, OUTPUT, SCORE = "text", "output", "score"
@@ -60,37 +60,37 @@ class InferRequest(fields.Body):
     outputs: list[RequestedOutput] = Field([], max_length=8)
     parameters: InferParameters = Field({}, validate_default=True)
 
-    def reply(self, served: Served, shape: list[int], *data: list[Any]) -> dict[str, Any]:
+    def reply(self, state: ServerState, shape: list[int], *data: list[Any]) -> dict[str, Any]:
         wanted = {output.name for output in self.outputs}
         outputs = [
             {"name": name, "datatype": datatype, "shape": shape, "data": values}
-            for (name, datatype), values in zip(_outputs(served), data, strict=True)
+            for (name, datatype), values in zip(_outputs(state), data, strict=True)
             if name in wanted or not wanted
         ]
         identity = {} if self.id is None else {"id": self.id}
-        return {"model_name": served.name, "model_version": VERSION, **identity, "outputs": outputs}
+        return {"model_name": state.name, "model_version": VERSION, **identity, "outputs": outputs}
 
 
-def _outputs(served: Served) -> list[tuple[str, str]]:
-    return [(served.name, "BYTES"), (SCORE, "FP32")] if served.classifier else [(OUTPUT, "BYTES")]
+def _outputs(state: ServerState) -> list[tuple[str, str]]:
+    return [(state.name, "BYTES"), (SCORE, "FP32")] if state.classifier else [(OUTPUT, "BYTES")]
 
 
 class _Infer(Generation):
-    def __init__(self, served: Served, body: InferRequest) -> None:
+    def __init__(self, state: ServerState, body: InferRequest) -> None:
         (tensor,) = body.inputs
         each = body.parameters.num_return_sequences
         check_sequences(len(tensor.data), each, "inputs")
-        requests = [body.parameters.request(served.model, text, INPUT) for text in tensor.data]
-        super().__init__(served.model, requests)
-        self._served, self._body = served, body
+        requests = [body.parameters.request(state.model, text, INPUT) for text in tensor.data]
+        super().__init__(state.model, requests)
+        self._served, self._body = state, body
         self._shape = tensor.shape if each == 1 else [len(tensor.data), each]
 
     def reply(self) -> dict[str, Any]:
         return self._body.reply(self._served, self._shape, [one.text for one in self.outputs])
 
 
-def infer(served: Served, call: Call) -> Work:
-    _check_model(served, call)
+def infer(state: ServerState, call: Call) -> Work:
+    _check_model(state, call)
     body = InferRequest.read(call.body)
     (tensor,) = body.inputs
     if math.prod(tensor.shape) != len(tensor.data):
@@ -98,55 +98,55 @@ def infer(served: Served, call: Call) -> Work:
             f"`shape` is {tensor.shape}, but `data` holds {len(tensor.data)}. Make them agree."
         )
         raise ApiError(400, message)
-    names = [name for name, _ in _outputs(served)]
+    names = [name for name, _ in _outputs(state)]
     for output in body.outputs:
         if output.name not in names:
             hint = did_you_mean(output.name, names)
             raise ApiError(400, f"There is no output {output.name[:100]!r}. {hint}")
-    classifier = served.classifier
+    classifier = state.classifier
     if classifier is None:
-        return _Infer(served, body)
+        return _Infer(state, body)
     if given := sorted(body.parameters.model_fields_set):
         raise ApiError(400, f"`parameters.{given[0]}` means nothing to a classifier. Leave it out.")
 
     def classify(deadline: float | None) -> dict[str, Any]:
         results = classifier.classify(tensor.data, INPUT)
         labels, scores = ([result[key] for result in results] for key in ("label", "score"))
-        return body.reply(served, tensor.shape, labels, scores)
+        return body.reply(state, tensor.shape, labels, scores)
 
-    return Prediction(served.worker, classify)
+    return Prediction(state.predict_thread, classify)
 
 
-def describe_server(served: Served, call: Call) -> Work:
+def describe_server(state: ServerState, call: Call) -> Work:
     return Answer({"name": "sagetext", "version": __version__, "extensions": []})
 
 
-def live(served: Served, call: Call) -> Work:
+def live(state: ServerState, call: Call) -> Work:
     return Answer({"live": True})
 
 
-def ready(served: Served, call: Call) -> Work:
+def ready(state: ServerState, call: Call) -> Work:
     return Answer({"ready": True})
 
 
-def model_ready(served: Served, call: Call) -> Work:
-    _check_model(served, call)
-    return Answer({"name": served.name, "ready": True})
+def model_ready(state: ServerState, call: Call) -> Work:
+    _check_model(state, call)
+    return Answer({"name": state.name, "ready": True})
 
 
-def describe_model(served: Served, call: Call) -> Work:
-    _check_model(served, call)
+def describe_model(state: ServerState, call: Call) -> Work:
+    _check_model(state, call)
     inputs, outputs = (
         [{"name": name, "datatype": datatype, "shape": [-1]} for name, datatype in tensors]
-        for tensors in ([(INPUT, "BYTES")], _outputs(served))
+        for tensors in ([(INPUT, "BYTES")], _outputs(state))
     )
-    about = {"name": served.name, "versions": [VERSION], "platform": "sagetext"}
+    about = {"name": state.name, "versions": [VERSION], "platform": "sagetext"}
     return Answer({**about, "inputs": inputs, "outputs": outputs})
 
 
-def _check_model(served: Served, call: Call) -> None:
+def _check_model(state: ServerState, call: Call) -> None:
     name, version = call.parameters["model"], call.parameters.get("version", VERSION)
-    if name != served.name:
-        raise ApiError(404, f"There is no model {name[:100]!r}. This one is {served.name!r}.")
+    if name != state.name:
+        raise ApiError(404, f"There is no model {name[:100]!r}. This one is {state.name!r}.")
     if version != VERSION:
         raise ApiError(404, f"There is no version {version[:100]!r}. The only one is {VERSION}.")

@@ -6,9 +6,9 @@ from pydantic import Field
 
 from sagetext.contract.errors import ApiError
 from sagetext.server import fields
-from sagetext.server.served import Call, Served
+from sagetext.server.predict_thread import Prediction
+from sagetext.server.state import Call, ServerState
 from sagetext.server.work import Work
-from sagetext.server.worker import Prediction
 
 
 class PredictRequest(fields.Body):
@@ -18,18 +18,20 @@ class PredictRequest(fields.Body):
     )
 
 
-def plan(served: Served, call: Call) -> Work:
-    handler, classifier = served.handler, served.classifier
+def plan(state: ServerState, call: Call) -> Work:
+    handler, classifier = state.handler, state.classifier
     if handler:
         value = PredictRequest.read(call.body).input
-        return Prediction(served.worker, lambda end: {"output": handler.predict(value, end)})
+        return Prediction(state.predict_thread, lambda end: {"output": handler.predict(value, end)})
     if classifier is None:
         raise ApiError(
             400, "This deployment has no `handler` or other `task`. POST to /gettext instead."
         )
     value = PredictRequest.read(call.body).input
     if isinstance(value, str):
-        return Prediction(served.worker, lambda _: {"output": classifier.classify([value])[0]})
+        return Prediction(
+            state.predict_thread, lambda _: {"output": classifier.classify([value])[0]}
+        )
     if not isinstance(value, list) or not all(isinstance(text, str) for text in value):
         raise ApiError(400, "`input` should be a text, or a list of texts.", field="input")
-    return Prediction(served.worker, lambda _: {"output": classifier.classify(value)})
+    return Prediction(state.predict_thread, lambda _: {"output": classifier.classify(value)})

@@ -1,0 +1,1 @@
+"""What `sagetext check` asks of an account before a deploy."""

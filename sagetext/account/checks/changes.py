@@ -1,0 +1,135 @@
+"""Names that are taken, and changes to a live deployment that AWS refuses."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from sagetext.account.checks.findings import Result, Verdict
+from sagetext.account.deployment import find_stacks, unprotect_command
+from sagetext.account.endpoints import Endpoint, find_endpoint, scaling_range
+from sagetext.account.session import Session
+from sagetext.lifecycle.expiry import in_progress
+from sagetext.settings import Settings
+
+if TYPE_CHECKING:
+    from mypy_boto3_cloudformation.type_defs import StackTypeDef
+    from mypy_boto3_ecr.type_defs import RepositoryTypeDef
+
+_START_OVER = "Run `sagetext teardown`, then deploy. The URL and the keys stay."
+_WORKING = ("CREATE_COMPLETE", "UPDATE_COMPLETE", "UPDATE_ROLLBACK_COMPLETE")
+# The CDK deletes a stack in one of these states, and makes it anew.
+_HOLDS_NOTHING = ("REVIEW_IN_PROGRESS", "ROLLBACK_COMPLETE")
+
+
+def check_name(session: Session, settings: Settings) -> Iterator[Verdict]:
+    names = settings.names
+    stacks = find_stacks(session, settings.name)
+    live = {name for name, s in stacks.ours.items() if s["StackStatus"] not in _HOLDS_NOTHING}
+    taken = [f"the stack {name}" for name in stacks.foreign]
+    if not settings.existing_endpoint:
+        if names.endpoint_stack not in live and find_endpoint(session, names.endpoint):
+            taken.append(f"the endpoint {names.endpoint}")
+        makes_repository = settings.backend == "sagetext" and names.image_stack not in live
+        if makes_repository and _repository(session, settings):
+            taken.append(f"the ECR repository {names.repository}")
+    if taken:
+        yield (
+            Result.FAILED,
+            f"Something else has {' and '.join(taken)}. Set another name, or delete what has it.",
+        )
+    else:
+        yield Result.OK, f"{settings.name} is {'this deployment' if live else 'free'}."
+
+
+def check_update(session: Session, settings: Settings) -> Iterator[Verdict]:
+    stacks = find_stacks(session, settings.name).ours
+    verdicts = [
+        (Result.FAILED, fault) for stack in stacks.values() if (fault := _stuck(session, stack))
+    ]
+    working = {name for name, stack in stacks.items() if stack["StackStatus"] in _WORKING}
+    if settings.names.endpoint_stack in working:
+        verdicts += _endpoint_update(session, settings)
+    if settings.names.image_stack in working:
+        verdicts += _key_change(session, settings)
+    if stacks:
+        yield from verdicts or [(Result.OK, "Nothing is known that AWS would refuse.")]
+
+
+def _stuck(session: Session, stack: "StackTypeDef") -> str | None:
+    name, status = stack["StackName"], stack["StackStatus"]
+    if in_progress(stack):
+        return f"{name} is {status}. Wait until `sagetext status` shows that it has finished."
+    if status == "UPDATE_ROLLBACK_FAILED":
+        return (
+            f"{name} is {status}. Run `aws cloudformation continue-update-rollback --stack-name "
+            f"{name} --region {session.region}`."
+        )
+    if status == "ROLLBACK_COMPLETE" and stack.get("EnableTerminationProtection"):
+        return (
+            f"{name} failed to be made, and its protection keeps the CDK from replacing it. Run "
+            f"{unprotect_command(session, name)}."
+        )
+    if status == "DELETE_FAILED":
+        everything = "" if name.endswith("-Endpoint") else " --all"
+        return f"{name} is {status}. Run `sagetext teardown{everything}`, then deploy."
+    return None
+
+
+def _endpoint_update(session: Session, settings: Settings) -> Iterator[Verdict]:
+    name = settings.names.endpoint
+    endpoint = find_endpoint(session, name)
+    if settings.existing_endpoint:
+        yield (
+            Result.WARNING,
+            f"{name} goes on billing, though existing_endpoint replaces it. `sagetext teardown` "
+            "deletes it.",
+        )
+    elif endpoint is None:
+        yield (
+            Result.FAILED,
+            f"{name} was deleted outside its stack, so a deploy would not bring it back. "
+            f"{_START_OVER}",
+        )
+    elif endpoint.status == "Failed":
+        yield Result.FAILED, f"{name} has failed, and can only be deleted. {_START_OVER}"
+    else:
+        yield from _hosting_change(session, settings, endpoint)
+
+
+def _hosting_change(session: Session, settings: Settings, endpoint: Endpoint) -> Iterator[Verdict]:
+    serverless = settings.instance.serverless
+    other_type = settings.instance_type not in endpoint.capacity
+    if serverless and other_type:
+        yield Result.FAILED, f"SageMaker cannot make an endpoint serverless. {_START_OVER}"
+    elif other_type and scaling_range(session, settings.names):
+        yield (
+            Result.FAILED,
+            "SageMaker cannot change the instance type while autoscaling is on. Deploy the old "
+            "type with min_instances equal to max_instances first. Or run `sagetext teardown`, "
+            "then deploy.",
+        )
+    if not serverless and endpoint.has_components != (settings.min_instances == 0):
+        yield (
+            Result.WARNING,
+            "Going to or from min_instances = 0 changes how the model is hosted, which SageMaker "
+            "may refuse. If it does, run `sagetext teardown`, then deploy.",
+        )
+
+
+def _key_change(session: Session, settings: Settings) -> Iterator[Verdict]:
+    repository = _repository(session, settings) if settings.backend == "sagetext" else None
+    if repository and repository.get("encryptionConfiguration", {}).get("kmsKey") != (
+        settings.kms_key
+    ):
+        yield (
+            Result.FAILED,
+            "ECR cannot change a repository's key. Put kms_key back, or run `sagetext teardown "
+            "--all` first, which also changes the URL.",
+        )
+
+
+def _repository(session: Session, settings: Settings) -> "RepositoryTypeDef | None":
+    try:
+        found = session.ecr.describe_repositories(repositoryNames=[settings.names.repository])
+    except session.ecr.exceptions.RepositoryNotFoundException:
+        return None
+    return found["repositories"][0]

@@ -1,0 +1,1 @@
+"""What AWS offers: instance types, prices, regions, and what each backend can do."""

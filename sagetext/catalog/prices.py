@@ -1,0 +1,80 @@
+"""Hosting prices from a dated table, for when the live price list cannot be asked."""
+
+from datetime import timedelta
+
+from sagetext.catalog.instances import SERVERLESS
+from sagetext.lifecycle.durations import format_duration
+
+TABLE_DATE = "December 2026"
+TABLE_REGION = "us-east-1"
+MONTH = timedelta(hours=730)
+
+# US dollars an hour, on demand. Gathered from public quotes of the price list, so estimates.
+_HOURLY = {
+    "ml.t2.medium": 0.056,
+    "ml.c5.large": 0.102,
+    "ml.c5.xlarge": 0.204,
+    "ml.c6g.large": 0.082,
+    "ml.c6i.large": 0.102,
+    "ml.c6i.xlarge": 0.204,
+    "ml.c7g.xlarge": 0.174,
+    "ml.m4.2xlarge": 0.48,
+    "ml.m5.large": 0.115,
+    "ml.m5.xlarge": 0.23,
+    "ml.g4dn.xlarge": 0.736,
+    "ml.g5.xlarge": 1.408,
+    "ml.g5.2xlarge": 1.515,
+    "ml.g6.xlarge": 1.1267,
+    "ml.g6.2xlarge": 1.222,
+    "ml.g6e.2xlarge": 2.8026,
+}
+_SERVERLESS_GB_SECOND = 0.00002
+
+
+def hourly_estimate(instance_type: str) -> float | None:
+    """For one instance. None for a type that the table lacks, and for serverless."""
+    return _HOURLY.get(instance_type)
+
+
+def serverless_hourly_estimate(memory_mb: int) -> float:
+    """For an hour in which one request at a time is always running."""
+    return _SERVERLESS_GB_SECOND * memory_mb / 1024 * 3600
+
+
+def dollars(amount: float) -> str:
+    """With a third decimal under a dollar, where hourly prices differ in it."""
+    return f"${amount:.3f}" if 0 < amount < 1 else f"${amount:,.2f}"
+
+
+def describe_cost(
+    instance_type: str,
+    *,
+    min_instances: int = 1,
+    max_instances: int = 1,
+    expires_after: timedelta | None = None,
+    serverless_memory: int = 3072,
+    serverless_concurrency: int = 1,
+    live_price: float | None = None,
+) -> str:
+    """The cost an hour and the most before the expiry, in a sentence.
+
+    `live_price` is that of one instance for an hour, and takes the table's place.
+    """
+    price = live_price or hourly_estimate(instance_type)
+    if instance_type == SERVERLESS:
+        highest = serverless_hourly_estimate(serverless_memory) * serverless_concurrency
+        rate = f"nothing while idle, up to {dollars(highest)} an hour when busy"
+    elif price is None:
+        return f"Cost unknown: the table of estimates has no price for {instance_type}."
+    else:
+        lowest, highest = price * min_instances, price * max_instances
+        span = f"{dollars(lowest)} to " if lowest != highest else ""
+        rate = f"{span}{dollars(highest)} an hour"
+    most = dollars(highest * ((expires_after or MONTH) / timedelta(hours=1)))
+    ceiling = (
+        f"at most {most} before it expires, {format_duration(expires_after)} after the deploy"
+        if expires_after
+        else f"up to {most} a month, and it never expires"
+    )
+    basis = "live price" if live_price else f"{TABLE_REGION} prices of {TABLE_DATE}"
+    return f"Estimated cost of {instance_type}: {rate}; {ceiling} ({basis})."

@@ -1,0 +1,186 @@
+"""The client's methods, one for each route."""
+
+import json
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
+
+from sagetext.client import transport
+from sagetext.client.transport import RequestError
+from sagetext.contract import sse
+from sagetext.contract.deadlines import MAX_TIMEOUT
+
+if TYPE_CHECKING:
+    import boto3
+
+    from sagetext.account.deployment import Deployment
+
+
+class _Sampling(TypedDict, total=False):
+    length: int | None
+    temperature: float | None
+    k: int | None
+    p: float | None
+    repetition_penalty: float | None
+    seed: int | None
+
+
+class Options(_Sampling, total=False):
+    """The fields of `/gettext`. One that is left out, or None, takes the server's default."""
+
+    stop_token: str | None
+    ignore_eos: bool | None
+
+
+class ChatOptions(_Sampling, total=False):
+    """The fields of `/chat`."""
+
+    personality: Sequence[str] | None
+    user_label: str | None
+    bot_label: str | None
+
+
+@dataclass(frozen=True)
+class ChatReply:
+    response: str
+    # With this turn in it, ready to pass to the next.
+    history: list[str]
+
+
+class Client:
+    """Calls a stage URL. Every failure is a SagetextError, and no request is ever retried.
+
+    `session` signs the requests, for `auth = "iam"`. `timeout` is the longest silence to wait
+    through, in seconds; by default the deployment's own `timeout` always comes first.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        api_key: str | None = None,
+        *,
+        resource: str = "gettext",
+        session: "boto3.Session | None" = None,
+        timeout: float = MAX_TIMEOUT + 10,
+    ) -> None:
+        self.url = transport.stage_url(url, resource)
+        self.resource = resource
+        # Holds the URL and the credentials, for a call that no method here makes.
+        self.http = transport.open_http(self.url, api_key, session, timeout)
+
+    @classmethod
+    def for_deployment(
+        cls,
+        name: str,
+        *,
+        profile: str | None = None,
+        region: str | None = None,
+        key_name: str | None = None,
+    ) -> Self:
+        """Finds the URL and the key with your AWS credentials."""
+        from sagetext.account.deployment import find_deployment
+        from sagetext.account.session import open_session
+
+        deployment = find_deployment(open_session(profile=profile, region=region), name)
+        return cls.of(deployment, deployment.api_key(key_name))
+
+    @classmethod
+    def of(cls, deployment: "Deployment", api_key: str | None) -> Self:
+        """For a deployment that has been found already."""
+        session = deployment.session.boto if deployment.auth == "iam" else None
+        return cls(deployment.url, api_key, resource=deployment.resource, session=session)
+
+    def generate(self, prompt: str, **options: Unpack[Options]) -> str:
+        """The continuation, without the prompt."""
+        return self.generate_many(prompt, 1, **options)[0]
+
+    def generate_many(self, prompt: str, count: int, **options: Unpack[Options]) -> list[str]:
+        body = {"input": prompt, "num_return_sequences": count, **_given(options)}
+        with transport.reply_errors(self.url):
+            return list(self.request("POST", f"/{self.resource}", body)["output"])
+
+    def stream(self, prompt: str, **options: Unpack[Options]) -> Generator[str, None, None]:
+        """The continuation in pieces. Closing it early hangs up."""
+        with transport.reply_errors(self.url):
+            for event in self._events(f"/{self.resource}", {"input": prompt, **_given(options)}):
+                if event["text"]:
+                    yield event["text"]
+
+    def chat(
+        self,
+        text: str,
+        history: Sequence[str] = (),
+        *,
+        on_text: Callable[[str], object] | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> ChatReply:
+        """One turn. With `on_text`, the reply is streamed to it, piece by piece."""
+        body = {"text": text, "history": history, **_given(options)}
+        if on_text is None:
+            return self._chat_reply(self.request("POST", "/chat", body))
+        last = None
+        for last in self._events("/chat", body):
+            if last.get("text"):
+                on_text(last["text"])
+        return self._chat_reply(last)
+
+    def run(self, input: Any) -> Any:
+        """What a handler's `predict()` returns for `input`, or a classifier's labels."""
+        reply = self.request("POST", "/predict", {"input": input})
+        with transport.reply_errors(self.url):
+            return reply["output"]
+
+    def request(self, method: str, path: str, body: Any = None) -> Any:
+        """The JSON reply of any route, such as `request("GET", "/health")`."""
+        arguments = {} if body is None else _json(body)
+        with transport.reply_errors(self.url):
+            response = self.http.request(method, path, **arguments)
+            transport.raise_for_status(response)
+            return response.json()
+
+    def close(self) -> None:
+        self.http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _chat_reply(self, body: Any) -> ChatReply:
+        with transport.reply_errors(self.url):
+            return ChatReply(body["response"], body["history"])
+
+    def _events(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        arguments = _json(body | {"stream": True})
+        finished = False
+        with (
+            transport.reply_errors(self.url),
+            self.http.stream("POST", path, **arguments) as response,
+        ):
+            transport.raise_for_status(response)
+            # Read to the very end, so that the connection can be used again.
+            for event in sse.decode_events(response.iter_bytes()):
+                if event == sse.DONE:
+                    finished = True
+                elif "error" in event:
+                    raise transport.error_in(event)
+                else:
+                    yield event
+        if not finished:
+            raise RequestError(f"The stream from {self.url} stopped before its end. Try again.")
+
+
+def run(name: str, input: Any, *, profile: str | None = None, region: str | None = None) -> Any:
+    """`Client.run`, once, on the deployment of this name."""
+    with Client.for_deployment(name, profile=profile, region=region) as client:
+        return client.run(input)
+
+
+def _given(options: _Sampling) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _json(body: Any) -> dict[str, Any]:
+    """Escaped to ASCII, so that half a surrogate pair reaches the server, which explains it."""
+    return {"content": json.dumps(body), "headers": {"content-type": "application/json"}}

@@ -1,0 +1,112 @@
+"""Two ways to put pieces through a transformers model: together, or one at a time."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from sagetext.engine.runner import Piece
+from sagetext.engine.torch.cache import LayerStore, Rows, SlotCache
+
+# What models, and versions of transformers, call their cache.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+class Forward:
+    """Calls a model with only the arguments that its architecture takes."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._takes = inspect.signature(model.forward).parameters.keys()
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._takes), None)
+        self.device: torch.device = model.device
+
+    def __call__(
+        self, pieces: Sequence[Piece], cache: Any = None, rows: Rows | None = None
+    ) -> tuple[list[torch.Tensor], Any]:
+        """Each piece's wanted logits, and the cache after them. The pieces are of one length."""
+        inputs: dict[str, Any] = {"input_ids": self._tensor([piece.ids for piece in pieces])}
+        if pieces[0].type_ids is not None:
+            inputs["token_type_ids"] = self._tensor([piece.type_ids or () for piece in pieces])
+        if self._cache_name:
+            inputs |= {self._cache_name: cache, "use_cache": True}
+        if rows:
+            inputs["attention_mask"] = (rows.columns >= 0).long()
+            if "position_ids" in self._takes:
+                inputs["position_ids"] = rows.positions
+        if "logits_to_keep" in self._takes:
+            # To transformers, 0 means all of them.
+            inputs["logits_to_keep"] = max(1, *(piece.wanted for piece in pieces))
+        output = self._model(**inputs)
+        logits = output.logits.float().cpu()
+        wanted = [row[len(row) - p.wanted :] for row, p in zip(logits, pieces, strict=True)]
+        return wanted, output.get(self._cache_name)
+
+    def _tensor(self, rows: Sequence[Sequence[int]]) -> torch.Tensor:
+        return torch.tensor([list(row) for row in rows], dtype=torch.long, device=self.device)
+
+
+class Together:
+    """Pieces of one length share a forward pass, as all those that are decoding do."""
+
+    def __init__(
+        self, forward: Forward, sample: Sequence[LayerStore], slots: int, context_length: int
+    ) -> None:
+        self._forward = forward
+        self._cache = SlotCache(sample, slots, context_length)
+
+    def run(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:
+        groups = defaultdict(list)
+        for piece in pieces:
+            groups[len(piece.ids), piece.type_ids is None].append(piece)
+        by_slot: dict[int, torch.Tensor] = {}
+        for (tokens, _), group in groups.items():
+            slots = [piece.slot for piece in group]
+            rows = Rows.of(slots, [piece.start for piece in group], tokens, self._forward.device)
+            logits, _ = self._forward(group, self._cache.view(rows), rows)
+            by_slot.update(zip(slots, logits, strict=True))
+        return [by_slot[piece.slot] for piece in pieces]
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        self._cache.copy(source, target, length)
+
+
+@dataclass
+class _Sequence:
+    ids: list[int] = field(default_factory=list)
+    type_ids: list[int] = field(default_factory=list)
+    # The model's own cache of all of `ids`, where there is one.
+    cache: Any = None
+
+
+class OneAtATime:
+    """For a model whose state cannot be padded or rewound, such as a recurrent one.
+
+    Such a state is sure to take only one more token, so anything else replays the sequence.
+    """
+
+    def __init__(self, forward: Forward) -> None:
+        self._forward = forward
+        self._sequences: defaultdict[int, _Sequence] = defaultdict(_Sequence)
+
+    def run(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:
+        return [self._run(piece, self._sequences[piece.slot]) for piece in pieces]
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        kept = self._sequences[source]
+        self._sequences[target] = _Sequence(kept.ids[:length], kept.type_ids[:length])
+
+    def _run(self, piece: Piece, sequence: _Sequence) -> torch.Tensor:
+        continues = piece.start == len(sequence.ids) and len(piece.ids) == 1
+        cache, sequence.cache = sequence.cache if continues else None, None
+        sequence.ids[piece.start :] = piece.ids
+        sequence.type_ids[piece.start :] = piece.type_ids or ()
+        if not piece.wanted:
+            return torch.empty(0)
+        if cache is None:
+            piece = Piece(piece.slot, 0, sequence.ids, piece.wanted, sequence.type_ids or None)
+        (logits,), sequence.cache = self._forward([piece], cache)
+        return logits

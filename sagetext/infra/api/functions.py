@@ -1,0 +1,113 @@
+"""The functions behind the API."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from aws_cdk import Aws, Duration, Stack, Token
+from aws_cdk import aws_apigateway as apigateway
+from aws_cdk import aws_lambda as lambda_
+from aws_cdk import aws_logs as logs
+from constructs import Construct
+
+from sagetext.contract.deadlines import Deadlines
+from sagetext.contract.errors import SagetextError
+from sagetext.contract.variables import ProxyVariable
+from sagetext.infra.functions import python_function
+from sagetext.infra.target import EndpointTarget
+from sagetext.lifecycle.names import Names
+
+# Lambda Web Adapter 1.0.0, as AWS publishes it in the commercial regions.
+_WEB_ADAPTER = "753240598075:layer:LambdaAdapterLayerX86:27"
+_OTHER_PARTITIONS = ("cn-", "us-gov-", "us-iso", "eu-iso", "eusc-")
+# Lambda gives CPU in proportion, and importing boto3 on less would eat a short timeout.
+_PROXY_MEMORY = 512
+
+
+@dataclass(frozen=True)
+class Proxy:
+    function: lambda_.IFunction
+    integration: apigateway.Integration
+
+
+@dataclass(frozen=True)
+class ApiFunctions:
+    """Makes the functions. None reserves concurrency, which a new account would refuse."""
+
+    scope: Construct
+    names: Names
+    target: EndpointTarget
+    environment: Mapping[str, str]
+    log_retention: logs.RetentionDays
+
+    def buffered(self, deadlines: Deadlines) -> Proxy:
+        return self._proxy("Proxy", "proxy.py", deadlines.buffered, {}, None)
+
+    def streamed(self, deadlines: Deadlines, layer: lambda_.ILayerVersion | None) -> Proxy:
+        adapter = {
+            "AWS_LAMBDA_EXEC_WRAPPER": "/opt/bootstrap",
+            "AWS_LWA_INVOKE_MODE": "response_stream",
+        }
+        return self._proxy("Stream", "stream.sh", deadlines, adapter, layer or self._web_adapter())
+
+    def bearer_bridge(self) -> apigateway.IAuthorizer:
+        """Hands either header's key to the usage plans, which are what accept or refuse it."""
+        function = python_function(
+            self.scope,
+            "Authorizer",
+            handler="authorizer.py",
+            description=f"Finds the key in a request to {self.names.name}",
+            log_group_name=f"{self.names.log_group_prefix}authorizer",
+            log_retention=self.log_retention,
+            timeout=Duration.seconds(5),
+        )
+        # With a cache, the gateway would demand every listed header, not either.
+        return apigateway.RequestAuthorizer(
+            self.scope,
+            "Bearer",
+            handler=function,
+            identity_sources=[],
+            results_cache_ttl=Duration.seconds(0),
+        )
+
+    def _proxy(
+        self,
+        id: str,
+        handler: str,
+        deadlines: Deadlines,
+        environment: Mapping[str, str],
+        layer: lambda_.ILayerVersion | None,
+    ) -> Proxy:
+        timeout = {ProxyVariable.TIMEOUT_SECONDS.value: str(deadlines.gateway)}
+        function = python_function(
+            self.scope,
+            id,
+            handler=handler,
+            description=f"Relays requests to {self.target.endpoint_name}",
+            log_group_name=f"{self.names.log_group_prefix}{id.lower()}",
+            log_retention=self.log_retention,
+            timeout=Duration.seconds(deadlines.function),
+            memory_size=_PROXY_MEMORY,
+            environment={**self.environment, **timeout, **environment},
+            layers=[layer] if layer else None,
+        )
+        self.target.grant_invoke(function)
+        self.target.grant_describe(function)
+        modes = apigateway.ResponseTransferMode
+        integration = apigateway.LambdaIntegration(
+            function,
+            timeout=Duration.seconds(deadlines.gateway),
+            response_transfer_mode=modes.STREAM if layer else None,
+            # A statement for each method would outgrow the 20 KB of a function's policy.
+            scope_permission_to_method=False,
+        )
+        return Proxy(function, integration)
+
+    def _web_adapter(self) -> lambda_.ILayerVersion:
+        region = Stack.of(self.scope).region
+        if not Token.is_unresolved(region) and region.startswith(_OTHER_PARTITIONS):
+            raise SagetextError(
+                f"Streaming needs Lambda Web Adapter, whose address in {region} is not known. Set "
+                "web_adapter_layer to its x86 layer's ARN, or use 29s with no streaming."
+            )
+        arn = f"arn:{Aws.PARTITION}:lambda:{Aws.REGION}:{_WEB_ADAPTER}"
+        return lambda_.LayerVersion.from_layer_version_arn(self.scope, "WebAdapter", arn)

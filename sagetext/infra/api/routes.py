@@ -1,0 +1,84 @@
+"""The route table as API Gateway's resources and methods, and the gateway's own errors."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from aws_cdk import aws_apigateway as apigateway
+
+from sagetext.contract.routes import Route
+from sagetext.infra.acknowledgments import acknowledge
+from sagetext.proxy.gateway_rules import gateway_errors
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guard:
+    """What a method asks of its caller."""
+
+    key: bool = False
+    signature: bool = False
+    authorizer: apigateway.IAuthorizer | None = None
+    why_open: str = "The key is checked by a usage plan, or auth is none by the owner's choice."
+
+    def add_method(
+        self, resource: apigateway.IResource, method: str, integration: apigateway.Integration
+    ) -> None:
+        types = apigateway.AuthorizationType
+        kind = types.CUSTOM if self.authorizer else types.IAM if self.signature else types.NONE
+        added = resource.add_method(
+            method,
+            integration,
+            api_key_required=self.key,
+            authorization_type=kind,
+            authorizer=self.authorizer,
+        )
+        if kind is types.NONE:
+            acknowledge(added, "APIG4", self.why_open)
+
+
+_STATIC = Guard(why_open="The proxy answers this from a file, and never calls the model.")
+_PREFLIGHT = Guard(why_open="A browser sends no key with a preflight, which never calls the model.")
+
+
+def add_routes(
+    api: apigateway.RestApi,
+    routes: Sequence[Route],
+    *,
+    guard: Guard,
+    buffered: apigateway.Integration,
+    generating: apigateway.Integration,
+    cors: bool,
+) -> None:
+    resources = {"/": api.root, "/{proxy+}": api.root.add_resource("{proxy+}")}
+    for route in routes:
+        resource = api.root.resource_for_path(route.path)
+        (_STATIC if route.keyless else guard).add_method(
+            resource, route.method, generating if route.generates else buffered
+        )
+        while resource.path not in resources and resource.parent_resource:
+            resources[resource.path] = resource
+            resource = resource.parent_resource  # type: ignore[assignment]
+    for any_resource in resources.values():
+        # Otherwise a wrong path or method gets "Missing Authentication Token", not 404 or 405.
+        guard.add_method(any_resource, "ANY", buffered)
+        if cors:
+            # A mock integration would fail, because every body counts as binary.
+            _PREFLIGHT.add_method(any_resource, "OPTIONS", buffered)
+
+
+def add_gateway_errors(api: apigateway.RestApi, auth: str, origins: Sequence[str]) -> None:
+    """Give the gateway's own refusals our JSON shape."""
+    # A fixed header cannot choose among origins, and these bodies hold nothing to keep from one.
+    origin = origins[0] if len(origins) == 1 else "*"
+    for kind, error in gateway_errors(auth).items():
+        headers = {"Access-Control-Allow-Origin": f"'{origin}'"} if origins else {}
+        if error.retry_after:
+            headers["Retry-After"] = f"'{error.retry_after}'"
+        api.add_gateway_response(
+            kind,
+            type=apigateway.ResponseType.of(kind),
+            # A default stands for several statuses, and keeps whichever the gateway chose.
+            status_code=None if kind.startswith("DEFAULT_") else str(error.status),
+            response_headers=headers or None,
+            templates={"application/json": json.dumps(error.body("$context.requestId"))},
+        )

@@ -1,0 +1,235 @@
+"""A REST API in front of an endpoint."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Literal, get_args
+
+from aws_cdk import Annotations, Duration, RemovalPolicy, Stack
+from aws_cdk import aws_apigateway as apigateway
+from aws_cdk import aws_iam as iam
+from aws_cdk import aws_kms as kms
+from aws_cdk import aws_lambda as lambda_
+from aws_cdk import aws_logs as logs
+from constructs import Construct
+
+from sagetext.contract.deadlines import BUFFERED_GATEWAY_LIMIT, Deadlines
+from sagetext.contract.errors import SagetextError, did_you_mean
+from sagetext.contract.routes import route_table
+from sagetext.contract.variables import ProxyVariable
+from sagetext.infra.acknowledgments import acknowledge
+from sagetext.infra.api.functions import ApiFunctions
+from sagetext.infra.api.keys import Key, add_keys, burst
+from sagetext.infra.api.limits import check_words, uses_stream_mode
+from sagetext.infra.api.routes import Guard, add_gateway_errors, add_routes
+from sagetext.infra.logs import encrypt_log_groups
+from sagetext.infra.target import EndpointTarget, check_name
+from sagetext.lifecycle.names import DEFAULT_KEY, Names
+from sagetext.proxy.gateway_rules import BINARY_MEDIA_TYPES
+
+Auth = Literal["key", "bearer", "iam", "none"]
+
+# Nothing that a caller writes, such as a path or a header, which could forge a field.
+_ACCESS_LOG = {
+    "request_id": "$context.requestId",
+    "time": "$context.requestTime",
+    "ip": "$context.identity.sourceIp",
+    "key_id": "$context.identity.apiKeyId",
+    "method": "$context.httpMethod",
+    "route": "$context.resourcePath",
+    "status": "$context.status",
+    "refusal": "$context.error.responseType",
+    "latency_ms": "$context.responseLatency",
+}
+
+
+class TextApi(Construct):
+    """Every sagetext route, on a regional REST API with a Lambda proxy behind it.
+
+    Raises SagetextError, with the reason, for a timeout that some hop would cut short.
+
+    :param name: The deployment's name, from which the API and its logs take theirs.
+    :param endpoint: A `TextEndpoint`'s `target`, or one that names an existing endpoint.
+    :param timeout: How long a caller waits. By default, 29 seconds.
+    :param streaming: By default, on where `timeout` is above 29 seconds.
+    :param auth: `key` takes `x-api-key`, `bearer` also takes `Authorization`, `iam` takes signed
+        requests from those given `grant_invoke`, and `none` takes anybody's.
+    :param keys: By default, one key named `default`, with no limits of its own.
+    :param rate_limit: Requests a second to each route, from all callers together.
+    :param cors_origins: The sites whose pages may call the API. By default, none.
+    :param stage: The first part of the URL's path.
+    :param resource: The path of the `/gettext` route.
+    :param task: Set it where the model does something other than generate text.
+    :param environment: More variables for the proxy, which a backend's adapter reads.
+    :param web_adapter_layer: Lambda Web Adapter for x86. By default, the layer that AWS publishes.
+    :param access_logs: Log each request. The region must have a logging role for API Gateway.
+    :param create_logging_role: Make that role, replacing the one that the account's APIs share.
+    :param encryption_key: For the logs. By default, AWS's keys.
+    :param log_retention: How long the logs are kept.
+    """
+
+    def __init__(
+        self,
+        scope: Construct,
+        id: str,
+        *,
+        name: str,
+        endpoint: EndpointTarget,
+        timeout: Duration | None = None,
+        streaming: bool | None = None,
+        auth: Auth = "key",
+        keys: Mapping[str, Key] | None = None,
+        rate_limit: float = 10,
+        cors_origins: Sequence[str] = (),
+        stage: str = "stage",
+        resource: str = "gettext",
+        task: str | None = None,
+        environment: Mapping[str, str] | None = None,
+        web_adapter_layer: lambda_.ILayerVersion | None = None,
+        access_logs: bool = False,
+        create_logging_role: bool = False,
+        encryption_key: kms.IKey | None = None,
+        log_retention: logs.RetentionDays = logs.RetentionDays.TWO_WEEKS,
+    ) -> None:
+        super().__init__(scope, id)
+        check_name(name)
+        check_words(stage, resource, cors_origins)
+        self._check_auth(auth, keys)
+        seconds = round(timeout.to_seconds(integral=False)) if timeout else BUFFERED_GATEWAY_LIMIT
+        streams = uses_stream_mode(seconds, streaming, endpoint)
+        self.name, self.endpoint, self.timeout = name, endpoint, Duration.seconds(seconds)
+        self._auth, self._stage = auth, stage
+
+        access_log = self._access_log(log_retention) if access_logs else None
+        self.rest_api = self._rest_api(rate_limit, access_log, create_logging_role)
+        """For what this construct leaves to you, such as a domain name or a firewall."""
+
+        variables = {
+            ProxyVariable.ENDPOINT_NAME: endpoint.endpoint_name,
+            ProxyVariable.COMPONENT_NAME: endpoint.component_name,
+            ProxyVariable.DEPLOYMENT_NAME: name,
+            ProxyVariable.BACKEND: endpoint.backend,
+            ProxyVariable.ENDPOINT_STREAMS: str(endpoint.streams).lower(),
+            ProxyVariable.RESOURCE: resource,
+            ProxyVariable.CORS_ORIGINS: ",".join(cors_origins),
+            ProxyVariable.AUTH: auth,
+            ProxyVariable.TASK: None if task == "text-generation" else task,
+        }
+        ours = {key.value: value for key, value in variables.items() if value}
+        make = ApiFunctions(
+            self, Names(name), endpoint, {**(environment or {}), **ours}, log_retention
+        )
+        proxies = [make.buffered(Deadlines(seconds))]
+        if streams:
+            proxies.append(make.streamed(Deadlines(seconds), web_adapter_layer))
+        self.functions = [proxy.function for proxy in proxies]
+        """The buffered proxy, then the streaming one where there is one."""
+
+        keyed = auth in ("key", "bearer")
+        add_routes(
+            self.rest_api,
+            route_table(resource),
+            guard=Guard(
+                key=keyed,
+                signature=auth == "iam",
+                authorizer=make.bearer_bridge() if auth == "bearer" else None,
+            ),
+            buffered=proxies[0].integration,
+            generating=proxies[-1].integration,
+            cors=bool(cors_origins),
+        )
+        add_gateway_errors(self.rest_api, auth, cors_origins)
+        wanted = {DEFAULT_KEY: Key()} if keys is None else keys
+        self.keys = add_keys(self, self.rest_api, name, wanted, rate_limit) if keyed else {}
+        """By name. Empty under `iam` and `none`."""
+        encrypt_log_groups(self, encryption_key)
+
+    @property
+    def url(self) -> str:
+        """The stage's URL, with no slash at the end."""
+        stack = Stack.of(self)
+        host = f"{self.rest_api.rest_api_id}.execute-api.{stack.region}.{stack.url_suffix}"
+        return f"https://{host}/{self.rest_api.deployment_stage.stage_name}"
+
+    def grant_invoke(self, grantee: iam.IGrantable) -> iam.Grant:
+        """Allow signed calls to every route. It needs `auth="iam"`."""
+        if self._auth != "iam":
+            raise SagetextError(
+                f"grant_invoke has no effect under auth {self._auth!r}. Set auth to 'iam'."
+            )
+        return iam.Grant.add_to_principal(
+            grantee=grantee,
+            actions=["execute-api:Invoke"],
+            resource_arns=[self.rest_api.arn_for_execute_api(stage=self._stage)],
+        )
+
+    def _check_auth(self, auth: Auth, keys: Mapping[str, Key] | None) -> None:
+        # A misspelt mode must never fall through to an open API.
+        if auth not in get_args(Auth):
+            raise SagetextError(f"auth {auth!r} is unknown. {did_you_mean(auth, get_args(Auth))}")
+        warn = Annotations.of(self).add_warning_v2
+        if auth == "none":
+            warn(
+                "sagetext:open",
+                'auth is "none": anybody who has the URL can use the model at your cost.',
+            )
+        if keys is not None and auth in ("iam", "none"):
+            warn(
+                "sagetext:keys", f'auth is "{auth}", so no keys are made and none limits a caller.'
+            )
+
+    def _access_log(self, retention: logs.RetentionDays) -> logs.ILogGroup:
+        return logs.LogGroup(
+            self,
+            "AccessLogs",
+            log_group_name=f"{Names(self.name).log_group_prefix}access",
+            retention=retention,
+            removal_policy=RemovalPolicy.DESTROY,
+        )
+
+    def _rest_api(
+        self, rate_limit: float, access_log: logs.ILogGroup | None, logging_role: bool
+    ) -> apigateway.RestApi:
+        sources = apigateway.ApiKeySourceType
+        destination = apigateway.LogGroupLogDestination(access_log) if access_log else None
+        log_format = apigateway.AccessLogFormat.custom(json.dumps(_ACCESS_LOG))
+        api = apigateway.RestApi(
+            self,
+            "Rest",
+            rest_api_name=self.name,
+            description=f"sagetext: {self.name}",
+            # The default, edge-optimized, drops a stream that is silent for 30 s.
+            endpoint_types=[apigateway.EndpointType.REGIONAL],
+            binary_media_types=list(BINARY_MEDIA_TYPES),
+            api_key_source_type=sources.AUTHORIZER if self._auth == "bearer" else sources.HEADER,
+            cloud_watch_role=logging_role,
+            deploy_options=apigateway.StageOptions(
+                stage_name=self._stage,
+                throttling_rate_limit=rate_limit,
+                throttling_burst_limit=burst(rate_limit),
+                access_log_destination=destination,
+                access_log_format=log_format if access_log else None,
+            ),
+        )
+        # The CDK's own output of the URL would sit beside ours under a generated name.
+        api.node.try_remove_child("Endpoint")
+        if logging_role:
+            api.deployment_stage.node.add_dependency(api.node.find_child("Account"))
+            acknowledge(
+                api,
+                "IAM4[Policy::arn:<AWS::Partition>:iam::aws:policy/service-role/"
+                "AmazonAPIGatewayPushToCloudWatchLogs]",
+                "API Gateway requires this policy of its logging role.",
+            )
+        elif access_log:
+            Annotations.of(self).add_warning_v2(
+                "sagetext:logging-role",
+                "access_logs fails to deploy unless this region has a logging role for API "
+                "Gateway. If `aws apigateway get-account` shows none, turn create_logging_role on.",
+            )
+        if not access_log:
+            acknowledge(api, "APIG1", "Access logs need a role that the whole account shares.")
+        acknowledge(api, "APIG2", "The server validates, since only it has the tokenizer.")
+        acknowledge(api, "APIG3", "A firewall bills monthly. Attach your own to rest_api.")
+        acknowledge(api, "APIG6", "The proxy logs each request, without the shared logging role.")
+        acknowledge(api, "COG4", "Callers are programs with keys or roles, not Cognito users.")
+        return api

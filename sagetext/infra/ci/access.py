@@ -1,0 +1,129 @@
+"""What the `sagetext` commands ask of AWS, as the permissions of a pipeline's roles."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from aws_cdk import Aws
+
+from sagetext.lifecycle.names import Names, upload_prefix
+from sagetext.models.source import S3Source
+
+_CDK_ROLES = ("deploy", "file-publishing", "image-publishing", "lookup")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipelineTarget:
+    """One deployment that a pipeline may deploy."""
+
+    environment: str
+    """The GitHub environment whose jobs may do so."""
+    name: str
+    """The deployment's name."""
+    region: str = Aws.REGION
+    """By default, the stack's."""
+    model: S3Source | None = None
+    """Where the model is in S3, so that its version can be read. By default, it is not."""
+
+    def arn(self, service: str, resource: str) -> str:
+        return f"arn:{Aws.PARTITION}:{service}:{self.region}:{Aws.ACCOUNT_ID}:{resource}"
+
+
+@dataclass(frozen=True)
+class Access:
+    actions: list[str]
+    resources: list[str]
+    # Why a resource has a wildcard.
+    reason: str = ""
+
+
+def read_access(target: PipelineTarget, qualifier: str) -> Iterator[Access]:
+    """For `sagetext check` and `cdk diff`. It shows no key, no log and no weights."""
+    names = Names(target.name)
+    stacks = [target.arn("cloudformation", f"stack/{n}/*") for n in (*names.stacks, names.ci_stack)]
+    yield Access(
+        [
+            "cloudformation:DescribeStacks",
+            "cloudformation:DescribeStackEvents",
+            "cloudformation:GetTemplate",
+        ],
+        stacks,
+        "One named stack's ARN ends in a random id.",
+    )
+    yield Access(
+        ["ssm:GetParameter"], [target.arn("ssm", f"parameter/cdk-bootstrap/{qualifier}/version")]
+    )
+    yield Access(
+        ["ecr:DescribeRepositories"], [target.arn("ecr", f"repository/{names.repository}")]
+    )
+    yield Access(
+        ["sagemaker:DescribeEndpoint", "sagemaker:DescribeEndpointConfig"],
+        [target.arn("sagemaker", kind) for kind in ("endpoint/*", "endpoint-config/*")],
+        "Every endpoint in the region counts against the same quota.",
+    )
+    yield Access(
+        [
+            "application-autoscaling:DescribeScalableTargets",
+            "pricing:GetProducts",
+            "sagemaker:ListEndpoints",
+            "servicequotas:GetServiceQuota",
+            "servicequotas:ListAWSDefaultServiceQuotas",
+            "servicequotas:ListServiceQuotas",
+        ],
+        ["*"],
+        "These calls only read, and name no resource of ours.",
+    )
+
+
+def deploy_access(target: PipelineTarget, qualifier: str) -> Iterator[Access]:
+    """For `sagetext deploy`, `status` and `teardown`."""
+    yield from read_access(target, qualifier)
+    names, place = Names(target.name), f"{Aws.ACCOUNT_ID}-{target.region}"
+    roles = f"arn:{Aws.PARTITION}:iam::{Aws.ACCOUNT_ID}:role/cdk-{qualifier}"
+    yield Access(["sts:AssumeRole"], [f"{roles}-{role}-role-{place}" for role in _CDK_ROLES])
+    yield Access(
+        ["cloudformation:DeleteStack"],
+        [target.arn("cloudformation", f"stack/{name}/*") for name in names.stacks],
+        "One named stack's ARN ends in a random id.",
+    )
+    yield Access(
+        ["ssm:GetParameter", "ssm:PutParameter", "ssm:DeleteParameters"],
+        [target.arn("ssm", f"parameter{names.parameter_prefix}*")],
+        "The records of one deployment.",
+    )
+    yield Access(
+        ["sagemaker:DescribeInferenceComponent"],
+        [target.arn("sagemaker", f"inference-component/{names.component}")],
+    )
+    yield Access(
+        ["cloudwatch:GetMetricData", "logs:DescribeLogGroups"],
+        ["*"],
+        "These calls only read, and name no resource of ours.",
+    )
+    hosted = (names.endpoint_log_group, names.component_log_group)
+    groups = [f"{names.log_group_prefix}*", *(f"{group}:*" for group in hosted)]
+    yield Access(
+        ["logs:DescribeLogStreams", "logs:GetLogEvents", "logs:DeleteLogGroup"],
+        [target.arn("logs", f"log-group:{group}") for group in groups],
+        "The log groups of one deployment, and their streams.",
+    )
+    yield from _calling_access(target)
+    yield from _file_access(target, f"cdk-{qualifier}-assets-{place}")
+
+
+def _calling_access(target: PipelineTarget) -> Iterator[Access]:
+    reason = "API Gateway chooses the ids of the API and its keys, after this role is made."
+    keys = f"arn:{Aws.PARTITION}:apigateway:{target.region}::/apikeys/*"
+    yield Access(["apigateway:GET"], [keys], reason)
+    yield Access(["execute-api:Invoke"], [target.arn("execute-api", "*")], reason)
+
+
+def _file_access(target: PipelineTarget, assets_bucket: str) -> Iterator[Access]:
+    s3 = f"arn:{Aws.PARTITION}:s3:::"
+    yield Access(["s3:ListBucketVersions"], [f"{s3}{assets_bucket}"])
+    yield Access(
+        ["s3:DeleteObject", "s3:DeleteObjectVersion"],
+        [f"{s3}{assets_bucket}/{upload_prefix(target.name)}*"],
+        "The uploads of one deployment.",
+    )
+    if model := target.model:
+        yield Access(["s3:GetObject", "s3:GetObjectVersion"], [f"{s3}{model.policy_resource}"])

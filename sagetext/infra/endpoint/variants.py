@@ -1,0 +1,97 @@
+"""The template's properties for each way of hosting: instances, a component, or serverless."""
+
+from aws_cdk.aws_sagemaker import CfnEndpointConfig, CfnInferenceComponent, CfnModel
+
+from sagetext.infra.endpoint.capacity import Capacity
+from sagetext.infra.hosting import Container
+from sagetext.lifecycle.names import VARIANT
+
+_Variant = CfnEndpointConfig.ProductionVariantProperty
+
+
+def container_definition(container: Container) -> CfnModel.ContainerDefinitionProperty:
+    source = None
+    if container.model_data and container.data_is_prefix:
+        source = CfnModel.ModelDataSourceProperty(
+            s3_data_source=CfnModel.S3DataSourceProperty(
+                s3_uri=container.model_data, s3_data_type="S3Prefix", compression_type="None"
+            )
+        )
+    return CfnModel.ContainerDefinitionProperty(
+        image=container.image_uri,
+        model_package_name=container.model_package,
+        environment=dict(sorted(container.environment.items())) or None,
+        model_data_url=None if source else container.model_data,
+        model_data_source=source,
+    )
+
+
+def production_variant(
+    capacity: Capacity, container: Container, model_name: str, ami_version: str | None
+) -> CfnEndpointConfig.ProductionVariantProperty:
+    if capacity.instance.serverless:
+        return _Variant(
+            variant_name=VARIANT,
+            model_name=model_name,
+            initial_variant_weight=1,
+            serverless_config=CfnEndpointConfig.ServerlessConfigProperty(
+                memory_size_in_mb=capacity.serverless_memory,
+                max_concurrency=capacity.serverless_concurrency,
+            ),
+        )
+    # Generations differ so much in length that random routing would queue behind a long one.
+    routing = CfnEndpointConfig.RoutingConfigProperty(routing_strategy="LEAST_OUTSTANDING_REQUESTS")
+    if capacity.uses_component:
+        return _Variant(
+            variant_name=VARIANT,
+            instance_type=capacity.instance.name,
+            initial_instance_count=1,
+            inference_ami_version=ami_version,
+            routing_config=routing,
+            managed_instance_scaling=CfnEndpointConfig.ManagedInstanceScalingProperty(
+                status="ENABLED",
+                min_instance_count=0,
+                # An update starts the new copy before it stops the old, so it needs a spare.
+                max_instance_count=capacity.max_instances + 1,
+            ),
+        )
+    timeout = _startup_seconds(container)
+    return _Variant(
+        variant_name=VARIANT,
+        model_name=model_name,
+        initial_variant_weight=1,
+        instance_type=capacity.instance.name,
+        initial_instance_count=capacity.min_instances,
+        inference_ami_version=ami_version,
+        routing_config=routing if capacity.max_instances > 1 else None,
+        container_startup_health_check_timeout_in_seconds=timeout,
+        model_data_download_timeout_in_seconds=timeout if container.model_data else None,
+    )
+
+
+def component_specification(
+    capacity: Capacity, container: Container, model_name: str
+) -> CfnInferenceComponent.InferenceComponentSpecificationProperty:
+    """One copy to an instance, since a server uses every core or GPU that it finds."""
+    instance, memory = capacity.instance, capacity.component_memory
+    half_the_memory = (instance.memory_gib or 2) * 512
+    timeout = _startup_seconds(container)
+    startup = CfnInferenceComponent.InferenceComponentStartupParametersProperty(
+        container_startup_health_check_timeout_in_seconds=timeout,
+        model_data_download_timeout_in_seconds=timeout,
+    )
+    return CfnInferenceComponent.InferenceComponentSpecificationProperty(
+        model_name=model_name,
+        startup_parameters=startup if timeout else None,
+        compute_resource_requirements=(
+            CfnInferenceComponent.InferenceComponentComputeResourceRequirementsProperty(
+                number_of_accelerator_devices_required=instance.gpus or None,
+                # The host keeps some memory, so two halves never fit. GPUs do that job themselves.
+                min_memory_required_in_mb=memory or (1024 if instance.gpus else half_the_memory),
+            )
+        ),
+    )
+
+
+def _startup_seconds(container: Container) -> float | None:
+    return container.startup_timeout.to_seconds() if container.startup_timeout else None

@@ -1,0 +1,51 @@
+"""What a deployment serves, as the protocols see it."""
+
+import functools
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from sagetext.contract.errors import ApiError
+from sagetext.server.dialogue import Layout, layout_for
+from sagetext.server.predict_thread import PredictThread
+from sagetext.server.text_model import TextModel
+
+if TYPE_CHECKING:
+    from sagetext.server.classifier import Classifier
+    from sagetext.server.handlers import UserHandler
+
+
+@dataclass
+class ServerState:
+    name: str
+    generator: TextModel | None = None
+    classifier: "Classifier | None" = None
+    handler: "UserHandler | None" = None
+    persona: tuple[str, ...] = ()
+    # Runs the classifier and the handler.
+    predict_thread: PredictThread = field(default_factory=PredictThread)
+    since: int = field(default_factory=lambda: int(time.time()))
+
+    @property
+    def model(self) -> TextModel:
+        if self.generator is None:
+            raise ApiError(
+                400, 'This deployment classifies text. POST {"input": "some text"} to /predict.'
+            )
+        return self.generator
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        return layout_for(self.model)
+
+
+class Call(NamedTuple):
+    """A request, as it reaches its protocol."""
+
+    body: dict[str, Any]
+    request_id: str
+    # The values of the route's placeholders.
+    parameters: Mapping[str, str]
+    # True where no route was named, and the body gave it away.
+    recognised: bool = False

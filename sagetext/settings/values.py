@@ -1,0 +1,186 @@
+"""The kinds of value that a setting can hold, with the spellings that each accepts."""
+
+import re
+import tomllib
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from sagetext.contract.deadlines import MAX_TIMEOUT, MIN_TIMEOUT
+from sagetext.contract.routes import RESERVED_RESOURCES
+from sagetext.lifecycle.durations import parse_duration
+from sagetext.lifecycle.names import DEPLOYMENT_TAG
+
+NAME = r"(?=.{1,40}$)[a-z][a-z0-9]*(-[a-z0-9]+)*"
+PATH_WORD = r"[A-Za-z0-9_-]{1,64}"
+ORIGIN = r"\*|https?://[a-z0-9.-]+(:[0-9]+)?"
+# The only periods that CloudWatch Logs takes.
+LOG_RETENTION_DAYS = (
+    *(1, 3, 5, 7, 14, 30, 60, 90, 120, 150, 180, 365, 400, 545, 731),
+    *(1096, 1827, 2192, 2557, 2922, 3288, 3653),
+)
+# A resource takes 50, and CloudFormation and sagetext add their own.
+_MAX_TAGS = 40
+_TAG_TEXT = r"[\w .:/=+@-]"
+# The CDK gives these ids to the root's other children.
+_CONSTRUCT_IDS = ("ANY", "GET", "OPTIONS", "Default", "Resource")
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def matching(pattern: str, expected: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value, re.ASCII):
+            raise ValueError(f"{value!r} will not do. Use {expected}.")
+        return value
+
+    return AfterValidator(check)
+
+
+def typed_on_command_line(plain: Callable[[str], Any]) -> BeforeValidator:
+    """`-c` gives only strings, so a list or a table arrives as TOML, or in a plainer spelling."""
+
+    def parse(value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        if not value.lstrip().startswith(("[", "{")):
+            return plain(value)
+        try:
+            return tomllib.loads(f"value = {value}")["value"]
+        except tomllib.TOMLDecodeError:
+            raise ValueError(f"{value!r} is not a TOML list or table. Check its quotes.") from None
+
+    return BeforeValidator(parse)
+
+
+def split_words(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"{str(value).lower()} is not a number. Write one in digits.")
+    return value
+
+
+def _timeout(value: Any) -> timedelta:
+    timeout = value if isinstance(value, timedelta) else parse_duration(value)
+    if not MIN_TIMEOUT <= timeout.total_seconds() <= MAX_TIMEOUT:
+        raise ValueError(f"{value!r} is out of range. Use {MIN_TIMEOUT}s to {MAX_TIMEOUT}s.")
+    return timeout
+
+
+def _lifetime(value: Any) -> timedelta | None:
+    if value is None or isinstance(value, timedelta):
+        return value
+    if _lower(value) == "never":
+        return None
+    try:
+        lifetime = parse_duration(value)
+    except ValueError as error:
+        raise ValueError(f'{error} For no limit, write "never".') from None
+    # Whoever writes 24 means hours, and must not lose the endpoint after 24 seconds.
+    if not re.search("[a-zA-Z]", str(value)) and lifetime < timedelta(minutes=10):
+        raise ValueError(f'{value!r} would count seconds. Add a unit, as in "{value}h".')
+    return lifetime
+
+
+def free_resource(value: str) -> str:
+    if value in RESERVED_RESOURCES or value in _CONSTRUCT_IDS:
+        raise ValueError(f"/{value} is already taken. Choose another word, such as gettext.")
+    return value
+
+
+def _retention(days: int) -> int:
+    if days not in LOG_RETENTION_DAYS:
+        nearest = min(LOG_RETENTION_DAYS, key=lambda allowed: abs(allowed - days))
+        raise ValueError(f"CloudWatch cannot keep logs for {days} days. The nearest is {nearest}.")
+    return days
+
+
+def _pairs(text: str) -> dict[str, str]:
+    pairs = [part.partition("=") for part in split_words(text)]
+    return {key: value for key, _, value in pairs}
+
+
+def _tags(tags: dict[str, str]) -> dict[str, str]:
+    if len(tags) > _MAX_TAGS:
+        raise ValueError(f"there are {len(tags)} tags. Use {_MAX_TAGS} at most.")
+    for key, value in tags.items():
+        if key.lower().startswith("aws:") or key == DEPLOYMENT_TAG:
+            raise ValueError(f"the key {key!r} is reserved. Choose another.")
+        if not all(
+            re.fullmatch(f"{_TAG_TEXT}{{1,{most}}}", text)
+            for text, most in ((key, 128), (value, 256))
+        ):
+            raise ValueError(
+                f"AWS refuses the tag {key!r} = {value!r}. Use 1 to 128 characters for a key and 1 "
+                "to 256 for a value: letters, digits, spaces and _ . : / = + - @."
+            )
+    return tags
+
+
+def _image(value: Any) -> Any:
+    return _lower(value) if _lower(value) in ("codebuild", "docker") else value
+
+
+Lower = BeforeValidator(_lower)
+Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=1)]
+CountFromZero = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0)]
+RetentionDays = Annotated[Count, AfterValidator(_retention)]
+Timeout = Annotated[timedelta, BeforeValidator(_timeout)]
+Tags = Annotated[dict[str, str], typed_on_command_line(_pairs), AfterValidator(_tags)]
+KeyArn = Annotated[
+    str,
+    matching(
+        r"arn:aws[a-z-]*:kms:[a-z0-9-]+:\d{12}:key/[\w-]+", "the ARN of a key, not of an alias"
+    ),
+]
+LayerArn = Annotated[
+    str,
+    matching(
+        r"arn:aws[a-z-]*:lambda:[a-z0-9-]+:\d{12}:layer:[\w-]+:\d+",
+        "a layer's ARN, with its version",
+    ),
+]
+Rate = Annotated[float, BeforeValidator(_not_boolean), Field(gt=0, le=10_000)]
+Lifetime = Annotated[timedelta | None, BeforeValidator(_lifetime)]
+Words = Annotated[tuple[str, ...], typed_on_command_line(split_words)]
+Arn = Annotated[str, matching(r"arn:aws[a-z-]*:[\w+=,.@:/-]+", "an ARN")]
+Name = Annotated[
+    str,
+    Lower,
+    matching(
+        NAME,
+        "up to 40 letters, digits and single hyphens, starting with a letter",
+    ),
+]
+PathWord = Annotated[str, matching(PATH_WORD, "letters, digits, hyphens and underscores")]
+Origin = Annotated[
+    str,
+    BeforeValidator(lambda value: _lower(value).rstrip("/") if isinstance(value, str) else value),
+    matching(ORIGIN, "an origin such as https://example.com, or *"),
+]
+Account = Annotated[
+    str,
+    BeforeValidator(lambda value: str(value).replace("-", "").strip()),
+    matching(r"[0-9]{12}", "the 12 digits of an AWS account, in quotes"),
+]
+Region = Annotated[str, Lower, matching(r"[a-z]{2,4}(-[a-z]+)+-\d", "a region such as us-east-1")]
+InstanceType = Annotated[
+    str,
+    Lower,
+    matching(r"serverless|ml\.[a-z0-9-]+\.[a-z0-9]+", "a type such as ml.m5.large, or serverless"),
+]
+Image = Annotated[
+    str,
+    BeforeValidator(_image),
+    matching(
+        r"codebuild|docker|\d{12}\.dkr\.ecr\.[a-z0-9.-]+/[a-z0-9._/-]+(:[\w.-]+|@sha256:\w{64})",
+        "codebuild, docker, or the URI of an ECR image with its tag",
+    ),
+]

@@ -1,0 +1,1 @@
+"""The app that `sagetext init` writes and upgrades."""
