@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from sagetext.cli import COMMANDS, build_app
-from sagetext.contract import extras
+from sagetext.host import extras
 from sagetext.contract.errors import SagetextError
 
 SLOW_IMPORTS = {"aws_cdk", "boto3", "httpx", "numpy", "onnxruntime", "pydantic", "rich", "torch"}

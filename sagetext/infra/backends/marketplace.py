@@ -3,7 +3,7 @@
 from sagetext.contract.errors import SagetextError
 from sagetext.infra.backends.base import ENGINE_SETTINGS, Backend, StackMaker, refuse_settings
 from sagetext.infra.hosting import Container
-from sagetext.settings import STARTER_MODEL, Settings
+from sagetext.settings.model import STARTER_MODEL, Settings
 
 _GPT2_PACKAGE = "model-package/gpt-2-1584040650-de7f6ab78d68d7fdf5f4f39a559d05ac"
 _GPT2_ACCOUNTS = {
