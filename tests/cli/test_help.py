@@ -5,8 +5,8 @@ import pytest
 from typer.testing import CliRunner
 
 from sagetext.cli import COMMANDS, build_app
-from sagetext.host import extras
 from sagetext.contract.errors import SagetextError
+from sagetext.host import extras
 
 SLOW_IMPORTS = {"aws_cdk", "boto3", "httpx", "numpy", "onnxruntime", "pydantic", "rich", "torch"}
 
