@@ -1,17 +1,9 @@
 """The CDK app. Its settings are in sagetext.toml, and its stacks in stacks/."""
 
-import os
-import sys
 from pathlib import Path
 
-from sagetext.contract.errors import SagetextError
-from stacks.synthesis import synthesize
+from sagetext.app import run
+from stacks.ci import add_ci
+from stacks.deployment import add_deployment
 
-try:
-    synthesize(
-        Path(__file__).with_name("sagetext.toml"),
-        account=os.environ.get("CDK_DEFAULT_ACCOUNT"),
-        region=os.environ.get("CDK_DEFAULT_REGION"),
-    )
-except SagetextError as error:
-    sys.exit(f"error: {error}")
+run(Path(__file__).with_name("sagetext.toml"), add_deployment, add_ci)

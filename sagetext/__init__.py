@@ -14,7 +14,7 @@ MOVED_MODULES = {
     "sagetext.contract.uploads": "sagetext.lifecycle.names",
     "sagetext.infra.api_keys": "sagetext.infra.api.keys",
     "sagetext.infra.log_keeping": "sagetext.infra.logs",
-    "sagetext.settings_file": "sagetext.settings.file",
+    "sagetext.settings_file": "sagetext.settings.released",
 }
 
 

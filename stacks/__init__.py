@@ -1,1 +1,1 @@
-"""The app's stacks. They only wire the constructs of `sagetext.infra` to the settings."""
+"""The stacks. Each hands the settings to `sagetext.app`. Add your own resources after that."""

@@ -1,50 +1,7 @@
 """What every stack of a deployment has in common."""
 
-from aws_cdk import DefaultStackSynthesizer, Environment, PermissionsBoundary, Stack, Tags
-from aws_cdk import aws_kms as kms
-from constructs import Construct
-
-from sagetext.infra.logs import RETENTION
-from sagetext.lifecycle.names import DEPLOYMENT_TAG, upload_prefix
-from sagetext.settings import Settings
+from sagetext.app import BaseStack
 
 
-class DeploymentStack(Stack):
-    """A stack with the deployment's account, region, tags, boundary and protection."""
-
-    def __init__(
-        self,
-        scope: Construct,
-        stack_name: str,
-        settings: Settings,
-        *,
-        description: str | None = None,
-    ) -> None:
-        tags = settings.tags | {DEPLOYMENT_TAG: settings.name}
-        super().__init__(
-            scope,
-            stack_name,
-            description=description,
-            env=Environment(account=settings.account, region=settings.region),
-            synthesizer=DefaultStackSynthesizer(bucket_prefix=upload_prefix(settings.name)),
-            tags=tags,
-            permissions_boundary=_boundary(settings.permissions_boundary),
-            termination_protection=settings.termination_protection,
-        )
-        # CloudFormation hands a stack's tags to some resource types only.
-        for key, value in tags.items():
-            Tags.of(self).add(key, value)
-        self.log_retention = RETENTION[settings.log_retention_days]
-        self.encryption_key = (
-            kms.Key.from_key_arn(self, "EncryptionKey", settings.kms_key)
-            if settings.kms_key
-            else None
-        )
-
-
-def _boundary(policy: str | None) -> PermissionsBoundary | None:
-    if policy is None:
-        return None
-    if policy.startswith("arn:"):
-        return PermissionsBoundary.from_arn(policy)
-    return PermissionsBoundary.from_name(policy)
+class DeploymentStack(BaseStack):
+    """Has the account, region and tags from the settings. Add here what all your stacks need."""

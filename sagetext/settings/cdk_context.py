@@ -1,6 +1,7 @@
 """The CDK's own files in an app's folder."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,12 @@ from sagetext.contract.errors import SagetextError
 from sagetext.contract.text import decode_text
 
 CONTEXT_FILE = "cdk.context.json"
+
+
+def wants_names_only(context: Mapping[str, Any]) -> bool:
+    """Whether the app runs for `cdk destroy`, `cdk bootstrap` or `cdk list`."""
+    # The CDK's command line lists here the stacks that it will deploy, show or compare.
+    return bool(context.get("aws:cdk:bundling-stacks") == [])
 
 
 def saved_context(folder: Path) -> dict[str, Any]:

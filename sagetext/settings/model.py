@@ -68,6 +68,7 @@ class Settings(_Table):
     region: Region | None = None
 
     model: Annotated[str, Field(min_length=1)] = STARTER_MODEL
+    base_model: Annotated[str, Field(min_length=1)] | None = None
     hub_token_secret: Annotated[str, matching(r"[\w/+=.@:-]+", "a secret's name")] | None = None
     backend: Annotated[Backend, Lower] = "sagetext"
     precision: Annotated[Literal["exact", "fast"], Lower] = "exact"

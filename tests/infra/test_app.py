@@ -9,8 +9,10 @@ import sys
 
 import pytest
 
+from sagetext.app import synthesis as entry
 from sagetext.contract.errors import SagetextError
-from stacks import synthesis as entry
+from stacks.ci import add_ci
+from stacks.deployment import add_deployment
 from tests.fixtures.hub import GPT2, hub_folder
 from tests.fixtures.synthesis import ROOT, flatten, read_assembly
 from tests.infra.matrix import SERVERLESS
@@ -39,7 +41,9 @@ def run_app(new_app, monkeypatch):
     def run(context, account=None, region="us-east-1"):
         apps = []
         monkeypatch.setattr(entry, "App", lambda **_: apps.append(new_app(context)) or apps[-1])
-        entry.synthesize(ROOT / "sagetext.toml", account=account, region=region)
+        entry.synthesize(
+            ROOT / "sagetext.toml", add_deployment, add_ci, account=account, region=region
+        )
         return read_assembly(apps[-1])
 
     return run

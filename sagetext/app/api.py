@@ -1,0 +1,93 @@
+"""The contents of the API stack."""
+
+import json
+import shlex
+from collections.abc import Mapping
+
+from aws_cdk import CfnOutput, Duration
+from aws_cdk import aws_lambda as lambda_
+from aws_cdk import aws_sns as sns
+
+from sagetext.app.outdated import mark_configured
+from sagetext.app.stack import BaseStack
+from sagetext.infra.api import TextApi
+from sagetext.infra.api.keys import Key
+from sagetext.infra.monitoring import TextMonitoring
+from sagetext.infra.target import EndpointTarget
+from sagetext.lifecycle.names import DEFAULT_KEY, Output, key_id_output
+from sagetext.settings import Settings
+
+_PROMPT = "Machine learning is great for humanity. It helps"
+
+
+def add_api(
+    stack: BaseStack, settings: Settings, endpoint: EndpointTarget, environment: Mapping[str, str]
+) -> TextApi:
+    """Adds the API, its monitoring and its outputs. `environment` has more proxy variables."""
+    mark_configured(stack)
+    keys = {name: Key(**key.model_dump()) for name, key in settings.keys.items()}
+    api = TextApi(
+        stack,
+        "Api",
+        name=settings.name,
+        endpoint=endpoint,
+        timeout=Duration.seconds(settings.timeout.total_seconds()),
+        streaming=settings.streaming,
+        auth=settings.auth,
+        keys=keys if "keys" in settings.model_fields_set else None,
+        rate_limit=settings.rate_limit,
+        cors_origins=settings.cors_origins,
+        stage=settings.stage,
+        resource=settings.resource,
+        task=settings.task,
+        environment=environment,
+        web_adapter_layer=_layer(stack, settings.web_adapter_layer),
+        access_logs=settings.access_logs,
+        create_logging_role=settings.create_logging_role,
+        encryption_key=stack.encryption_key,
+        log_retention=stack.log_retention,
+    )
+    if settings.monitoring:
+        TextMonitoring(stack, "Monitoring", api=api, topic=_notices(stack, settings))
+
+    CfnOutput(stack, Output.URL, value=api.url)
+    CfnOutput(stack, Output.RESOURCE, value=settings.resource)
+    CfnOutput(stack, Output.AUTH, value=settings.auth)
+    CfnOutput(stack, Output.CURL, value=_curl(stack, api, settings))
+    for name, key in api.keys.items():
+        CfnOutput(stack, key_id_output(name), value=key.key_id)
+    return api
+
+
+def _layer(stack: BaseStack, arn: str | None) -> lambda_.ILayerVersion | None:
+    return lambda_.LayerVersion.from_layer_version_arn(stack, "WebAdapter", arn) if arn else None
+
+
+def _notices(stack: BaseStack, settings: Settings) -> sns.ITopic | None:
+    """The teardown stack's SNS topic, imported by name."""
+    if not settings.notify_email:
+        return None
+    arn = stack.format_arn(service="sns", resource=settings.names.notices_topic)
+    return sns.Topic.from_topic_arn(stack, "Notices", arn)
+
+
+def _curl(stack: BaseStack, api: TextApi, settings: Settings) -> str:
+    """A command for a POSIX shell. It fetches the API key itself, so no output holds a key."""
+    predicts = settings.handler or settings.task != "text-generation"
+    body = {"input": _PROMPT} if predicts else {"input": _PROMPT, "length": 50}
+    words = ["curl", f"{api.url}/{'predict' if predicts else settings.resource}"]
+    if api.keys:
+        key = api.keys.get(DEFAULT_KEY) or next(iter(api.keys.values()))
+        fetch = (
+            f"aws apigateway get-api-key --api-key {key.key_id} --include-value "
+            f"--query value --output text --region {stack.region}"
+        )
+        words.append(f'-H "x-api-key: $({fetch})"')
+    elif settings.auth == "iam":
+        words.append(
+            f"--aws-sigv4 aws:amz:{stack.region}:execute-api "
+            '--user "$AWS_ACCESS_KEY_ID:$AWS_SECRET_ACCESS_KEY" '
+            '-H "x-amz-security-token:$AWS_SESSION_TOKEN"'
+        )
+    words += ["-H 'Content-Type: application/json'", "-d", shlex.quote(json.dumps(body))]
+    return " ".join(words)

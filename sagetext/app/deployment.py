@@ -1,0 +1,132 @@
+"""Which stacks a deployment has, and their order.
+
+They refer to each other by resource name, never by a CloudFormation export, so that the endpoint's
+stack can be deleted alone.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
+from typing import TYPE_CHECKING, Protocol
+
+from aws_cdk import Annotations, App, Stack
+from constructs import Construct
+
+from sagetext.app.checks import check_arn_regions, warn_of_blocked_expiry
+from sagetext.app.outdated import mark_configured
+from sagetext.app.pins import with_pinned_model
+from sagetext.app.stack import BaseStack
+from sagetext.infra.hosting import Container
+from sagetext.infra.logs import encrypt_log_groups
+from sagetext.infra.target import EndpointTarget
+from sagetext.settings import Settings
+
+if TYPE_CHECKING:
+    from sagetext.infra.backends.base import Backend
+
+
+class _ImageStack(Protocol):
+    image_uri: str
+
+    def __init__(self, scope: Construct, settings: Settings) -> None: ...
+
+
+class _EndpointStack(Protocol):
+    target: EndpointTarget
+
+    def __init__(self, scope: Construct, settings: Settings, *, container: Container) -> None: ...
+
+
+class _MakeApiStack(Protocol):
+    def __call__(
+        self,
+        scope: Construct,
+        settings: Settings,
+        *,
+        endpoint: EndpointTarget,
+        environment: Mapping[str, str],
+    ) -> Stack: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stacks:
+    """An app's own stack classes. `base` is for a stack that has no class of its own."""
+
+    base: type[BaseStack]
+    teardown: Callable[[Construct, Settings], Stack]
+    image: type[_ImageStack]
+    endpoint: type[_EndpointStack]
+    api: _MakeApiStack
+
+
+def add_stacks(app: App, settings: Settings, stacks: Stacks) -> None:
+    """Adds the stacks that the settings need. Raises SagetextError if they cannot be deployed."""
+    mark_configured(app)
+    check_arn_regions(settings)
+    backend = _other_backend(settings)
+    warn_of_blocked_expiry(stacks.teardown(app, settings), settings)
+    if settings.existing_endpoint:
+        target = EndpointTarget(
+            endpoint_name=settings.existing_endpoint,
+            component_name=settings.existing_component,
+            backend=settings.backend,
+            streams=(backend is None or backend.streams) and not settings.instance.serverless,
+        )
+    else:
+        target = _add_model_stacks(app, settings, stacks, backend)
+    environment = backend.proxy_environment(settings) if backend else {}
+    stacks.api(app, settings, endpoint=target, environment=environment)
+    _put_in_order(app, settings)
+
+
+def add_placeholders(app: App, settings: Settings, reason: str) -> None:
+    """Adds empty stacks that `cdk destroy` can find by name, and that `cdk deploy` refuses."""
+    for name in settings.names.stacks:
+        Annotations.of(BaseStack(app, name, settings)).add_error(reason)
+    _put_in_order(app, settings)
+
+
+def _put_in_order(app: App, settings: Settings) -> None:
+    children = (app.node.try_find_child(name) for name in settings.names.stacks)
+    for earlier, later in pairwise(child for child in children if isinstance(child, Stack)):
+        later.add_stack_dependency(earlier)
+
+
+def _other_backend(settings: Settings) -> "Backend | None":
+    if settings.backend == "sagetext":
+        return None
+    from sagetext.infra.backends import backend_for
+
+    return backend_for(settings.backend)
+
+
+def _add_model_stacks(
+    app: App, settings: Settings, stacks: Stacks, backend: "Backend | None"
+) -> EndpointTarget:
+    """Adds one model's image stack, where it needs one, and its endpoint stack."""
+    settings, warnings = with_pinned_model(app, settings)
+    if backend:
+        container = _backend_container(app, settings, stacks, backend)
+        warnings += backend.warnings(settings)
+    else:
+        image_uri = stacks.image(app, settings).image_uri
+        container = Container(image_uri=image_uri, environment=settings.server_environment)
+    stack = stacks.endpoint(app, settings, container=container)
+    assert isinstance(stack, Stack)
+    for index, warning in enumerate(warnings):
+        Annotations.of(stack).add_warning_v2(f"sagetext:model-{index}", warning)
+    return stack.target
+
+
+def _backend_container(
+    app: App, settings: Settings, stacks: Stacks, backend: "Backend"
+) -> Container:
+    name = settings.names.image_stack
+    description = f"sagetext: the model artifact of {settings.name}"
+    build_stack = cache(lambda: stacks.base(app, name, settings, description=description))
+    container = backend.container(settings, build_stack)
+    if app.node.try_find_child(name):
+        mark_configured(build_stack())
+        encrypt_log_groups(build_stack(), build_stack().encryption_key)
+    return container

@@ -1,0 +1,54 @@
+"""The contents of the image stack."""
+
+from aws_cdk import CfnOutput
+
+from sagetext.app.outdated import mark_configured
+from sagetext.app.stack import BaseStack
+from sagetext.infra.image import Handler, ModelImage
+from sagetext.infra.logs import encrypt_log_groups
+from sagetext.models.source import parse_source
+from sagetext.settings import Settings
+
+
+def add_image(stack: BaseStack, settings: Settings) -> ModelImage:
+    """Adds the repository, and the build of our server with the model inside."""
+    mark_configured(stack)
+    image = ModelImage(
+        stack,
+        "Image",
+        name=settings.name,
+        model=parse_source(settings.model, settings.folder),
+        instance_type=settings.instance_type,
+        image=settings.image,
+        precision=settings.precision,
+        task=settings.task,
+        handler=_handler(settings),
+        serverless_memory=settings.serverless_memory,
+        hub_token_secret=settings.hub_token_secret,
+        build_size=settings.build_size,
+        keep_images=settings.keep_images,
+        encryption_key=stack.encryption_key,
+        log_retention=stack.log_retention,
+    )
+    encrypt_log_groups(stack, stack.encryption_key)
+    CfnOutput(
+        stack,
+        "ImageUri",
+        value=image.image_uri,
+        description="Give this as `image` to run the same image in another deployment",
+    )
+    return image
+
+
+def _handler(settings: Settings) -> Handler | None:
+    if settings.handler is None:
+        return None
+    file, _, class_name = settings.handler.rpartition(":")
+    requirements = settings.handler_requirements
+    return Handler(
+        file=settings.path(file),
+        class_name=class_name,
+        requirements=settings.path(requirements) if requirements else None,
+        files=[settings.path(text) for text in settings.handler_files],
+        models=settings.handler_models,
+    )

@@ -1,0 +1,78 @@
+"""From the settings file and the CDK's context to a cloud assembly."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from aws_cdk import App
+from pydantic import TypeAdapter, ValidationError
+
+from sagetext.account.pricing import cost_sentence
+from sagetext.app.checks import check_credentials
+from sagetext.app.deployment import add_placeholders
+from sagetext.app.outdated import refuse_ignored_settings
+from sagetext.contract.errors import SagetextError
+from sagetext.settings import Settings
+from sagetext.settings.cdk_context import wants_names_only
+from sagetext.settings.file import load_settings
+
+AddDeployment = Callable[[App, Settings], object]
+AddCi = Callable[[App, Path, Mapping[str, Any]], object]
+
+
+def run(path: Path, add_deployment: AddDeployment, add_ci: AddCi) -> None:
+    """Synthesizes the app for the CDK's command line. A bad setting exits with one line."""
+    try:
+        synthesize(
+            path,
+            add_deployment,
+            add_ci,
+            account=os.environ.get("CDK_DEFAULT_ACCOUNT"),
+            region=os.environ.get("CDK_DEFAULT_REGION"),
+        )
+    except SagetextError as error:
+        sys.exit(f"error: {error}")
+
+
+def synthesize(
+    path: Path,
+    add_deployment: AddDeployment,
+    add_ci: AddCi,
+    *,
+    account: str | None,
+    region: str | None,
+) -> None:
+    """`account` and `region` are those of the caller's credentials, where there are any."""
+    app = App(auto_synth=False)
+    context = app.node.get_all_context()
+    if _wants_ci(context.get("ci", False)):
+        add_ci(app, path, context)
+        app.synth()
+        return
+
+    settings = load_settings(path, context)
+    check_credentials(settings, account, region)
+    settings = settings.model_copy(update={"region": settings.region or region})
+    names_only = wants_names_only(context)
+    try:
+        add_deployment(app, settings)
+        refuse_ignored_settings(app, settings)
+    except SagetextError as error:
+        if not names_only:
+            raise
+        # `cdk destroy` must work even after, say, the model's folder has been deleted.
+        app = App(auto_synth=False)
+        add_placeholders(app, settings, str(error))
+    app.synth()
+    if not names_only and not settings.existing_endpoint:
+        print(f"{settings.name}: {cost_sentence(settings, None)}", file=sys.stderr)
+
+
+def _wants_ci(value: object) -> bool:
+    """A misspelt value must not deploy an endpoint in place of the pipeline's roles."""
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise SagetextError(f"-c ci={value!r} will not do. Write -c ci=true.") from None
