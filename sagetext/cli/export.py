@@ -44,7 +44,7 @@ def export(
 
     Example: sagetext export triton --model distilbert/distilgpt2 --python 3.12
     """
-    from sagetext.cli import serving
+    from sagetext.cli import model_setup
     from sagetext.export.archives import check_free, write_export
     from sagetext.export.layouts import LAYOUTS, Export
     from sagetext.export.packages import Platform
@@ -62,9 +62,9 @@ def export(
         raise SagetextError("Triton cannot load a .mar. Name a folder or a .tar.gz with --out.")
     check_free(out)
     platform = None if python is None else Platform(python, arm=settings.instance.graviton)
-    variables = serving.local_environment(settings)
+    variables = model_setup.local_environment(settings)
     with unwind_on_signals():
-        files = fetch_model(serving.model_source(settings), settings.task)
+        files = fetch_model(model_setup.model_source(settings), settings.task)
         plan = Export(files, variables, settings.instance.gpus > 0, platform, say)
         write_export(out, lambda folder: LAYOUTS[server](plan, folder))
     if platform is None:

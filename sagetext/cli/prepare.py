@@ -28,7 +28,7 @@ def prepare(
 
     Example: sagetext prepare --model distilbert/distilgpt2 --precision fast
     """
-    from sagetext.cli import serving
+    from sagetext.cli import model_setup
     from sagetext.contract.variables import ServerVariable
     from sagetext.engine.prepared import PreparedModel, is_prepared
     from sagetext.server.baking import bake
@@ -37,11 +37,11 @@ def prepare(
     settings = read_settings(context, model=model, precision=precision)
     with unwind_on_signals():
         if out is None:
-            out = Path(serving.prepare_for_serving(settings)[ServerVariable.MODEL])
+            out = Path(model_setup.prepare_for_serving(settings)[ServerVariable.MODEL])
         else:
-            options = ServerOptions.from_environment(serving.local_environment(settings))
-            handler = serving.handler_parts(settings)
-            bake(serving.model_source(settings), out, options, say, handler=handler)
+            options = ServerOptions.from_environment(model_setup.local_environment(settings))
+            handler = model_setup.handler_parts(settings)
+            bake(model_setup.model_source(settings), out, options, say, handler=handler)
     result: dict[str, Any] = {"task": settings.task}
     if is_prepared(out):
         prepared = PreparedModel.open(out)

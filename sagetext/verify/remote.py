@@ -6,8 +6,7 @@ from typing import Any
 
 import httpx
 
-from sagetext import client_http
-from sagetext.client import Client, RequestError
+from sagetext.client import Client, RequestError, transport
 from sagetext.contract import attributes
 from sagetext.contract.errors import SagetextError
 from sagetext.verify.cases import Case
@@ -63,7 +62,7 @@ class Remote:
         return [first, *(other for other in others if other.text != first.text)]
 
     def classify(self, case: Case) -> tuple[str, float]:
-        with client_http.reply_errors(self.url):
+        with transport.reply_errors(self.url):
             output = self._post("/predict", {"input": case.text})["output"]
             return str(output["label"]), float(output["score"])
 
@@ -79,7 +78,7 @@ class Remote:
     def _ask(self, route: str, case: Case, length: int | None) -> Answer:
         # Stated, because vLLM would take a penalty from the model's own files.
         greedy = {"temperature": 0, "repetition_penalty": case.repetition_penalty or 1.0}
-        with client_http.reply_errors(self.url):
+        with transport.reply_errors(self.url):
             if route == self._gettext:
                 reply = self._post(route, {"input": case.text, "length": length, **greedy})
                 return Answer("" + reply["output"][0])
@@ -107,7 +106,7 @@ class Remote:
                 break
             asked = response.headers.get("retry-after", "")
             time.sleep(min(int(asked) if asked.isdecimal() else tries, _LONGEST_WAIT))
-        client_http.raise_for_status(response)
+        transport.raise_for_status(response)
         self._note_model(response.headers)
         return response.json()
 
