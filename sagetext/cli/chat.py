@@ -5,22 +5,24 @@ import contextlib
 import json
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from sagetext.cli import terminal
 from sagetext.cli.options import ApiKey, Context, Json, Profile, Region, Url
+from sagetext.cli.request_options import with_request_options
 from sagetext.cli.target import client_for
 
 if TYPE_CHECKING:
-    from sagetext.client import ChatOptions, ChatReply, Client
+    from sagetext.client import ChatReply, Client
 
 _END = "END"
 # In the server's refusal of labels for a dialogue model.
 _OWN_MARKERS = "speaker tokens"
 
 
+@with_request_options
 def chat(
     persona: Annotated[
         list[str] | None, typer.Option(help="A sentence about the model's character. Repeatable.")
@@ -31,12 +33,8 @@ def chat(
     bot_label: Annotated[
         str | None, typer.Option(help='What it calls the model, such as "Support:".')
     ] = None,
-    length: terminal.Length = None,
-    temperature: terminal.Temperature = None,
-    top_k: terminal.TopK = None,
-    top_p: terminal.TopP = None,
-    repetition_penalty: terminal.Penalty = None,
-    seed: terminal.Seed = None,
+    *,
+    options: dict[str, Any],
     as_json: Json = False,
     url: Url = None,
     api_key: ApiKey = None,
@@ -48,19 +46,9 @@ def chat(
 
     Example: sagetext chat --persona "I like tea." --user-label "Customer:" --bot-label "Support:"
     """
-    from sagetext.client import ChatOptions, RequestError
+    from sagetext.client import RequestError
 
-    options = ChatOptions(
-        personality=persona or None,
-        user_label=user_label,
-        bot_label=bot_label,
-        length=length,
-        temperature=temperature,
-        k=top_k,
-        p=top_p,
-        repetition_penalty=repetition_penalty,
-        seed=seed,
-    )
+    options |= {"personality": persona or None, "user_label": user_label, "bot_label": bot_label}
     typed = sys.stdin.isatty()
     label = bot_label or ("Bot:" if typed else None)
     history: list[str] = []
@@ -85,7 +73,7 @@ def _turn(
     client: "Client",
     text: str,
     history: list[str],
-    options: "ChatOptions",
+    options: dict[str, Any],
     write: Callable[[str], None] | None,
 ) -> "ChatReply":
     from sagetext.client import RequestError

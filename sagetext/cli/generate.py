@@ -1,22 +1,26 @@
 """`sagetext generate`."""
 
 import json
+import shlex
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from sagetext.cli import terminal
 from sagetext.cli.options import ApiKey, Context, Json, Profile, Region, Url
+from sagetext.cli.request_options import with_request_options
 from sagetext.cli.target import client_for
 from sagetext.contract.errors import SagetextError
 from sagetext.contract.limits import MAX_BODY_BYTES
 
 # UTF-32, the widest encoding that is read, takes four bytes a character.
 _MAX_FILE_BYTES = 4 * MAX_BODY_BYTES
+_FILES_OF_ROWS = (".jsonl", ".ndjson", ".csv", ".tsv")
 
 
+@with_request_options
 def generate(
     prompt: Annotated[
         str | None, typer.Argument(help="The text to continue. Left out, it is read from stdin.")
@@ -24,13 +28,8 @@ def generate(
     file: Annotated[
         Path | None, typer.Option("--file", "-f", help="Read the prompt from this file.")
     ] = None,
-    length: terminal.Length = None,
-    temperature: terminal.Temperature = None,
-    top_k: terminal.TopK = None,
-    top_p: terminal.TopP = None,
-    repetition_penalty: terminal.Penalty = None,
-    seed: terminal.Seed = None,
-    stop: Annotated[str | None, typer.Option(help="End the text before this string.")] = None,
+    *,
+    options: dict[str, Any],
     count: Annotated[int, typer.Option("--count", "-n", help="How many continuations.")] = 1,
     stream: Annotated[bool, typer.Option(help="Print the text as it comes.")] = True,
     as_json: Json = False,
@@ -44,24 +43,16 @@ def generate(
 
     Example: sagetext generate "The dog" --length 18 --temperature 0
     """
-    from sagetext.client import Options
-
     text = _prompt(prompt, file)
-    options = Options(
-        length=length,
-        temperature=temperature,
-        k=top_k,
-        p=top_p,
-        repetition_penalty=repetition_penalty,
-        seed=seed,
-        stop_token=stop,
-    )
     with client_for(url, api_key, context, profile, region) as client:
         if as_json:
             output = client.generate_many(text, count, **options)
             print(json.dumps({"input": text, "output": output}))
         elif count != 1 or not stream:
-            terminal.write_text("\n---\n".join(client.generate_many(text, count, **options)) + "\n")
+            texts = client.generate_many(text, count, **options)
+            if "schema" in options:
+                texts = [json.dumps(value, ensure_ascii=False) for value in texts]
+            terminal.write_text("\n---\n".join(texts) + "\n")
         else:
             with terminal.line() as write:
                 for piece in client.stream(text, **options):
@@ -73,6 +64,12 @@ def _prompt(prompt: str | None, file: Path | None) -> str:
         raise SagetextError("Give the prompt once: as an argument, or with --file.")
     if prompt is not None and prompt != "-":
         return prompt
+    if file is not None and file.suffix.lower() in _FILES_OF_ROWS:
+        raise SagetextError(
+            f"{file} holds a prompt in each row, and `generate` takes one prompt. To answer them "
+            f"all, run: sagetext batch {shlex.quote(str(file))} --out answers.jsonl. To send the "
+            "whole file as one prompt, pipe it in."
+        )
     source = "The prompt on stdin" if file is None else str(file)
     data = _read_stdin() if file is None else _read_file(file)
     if len(data) > _MAX_FILE_BYTES:

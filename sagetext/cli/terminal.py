@@ -1,23 +1,13 @@
-"""Text into and out of a terminal, and the sampling options of `generate` and `chat`."""
+"""Text into and out of a terminal."""
 
 import contextlib
 import io
 import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import Annotated
-
-import typer
 
 from sagetext.contract.errors import SagetextError
 from sagetext.contract.text import decode_lines
-
-Length = Annotated[int | None, typer.Option(help="The most tokens to generate.")]
-Temperature = Annotated[float | None, typer.Option(help="0 is greedy; higher is more varied.")]
-TopK = Annotated[int | None, typer.Option("--top-k", "-k", help="Sample from this many tokens.")]
-TopP = Annotated[float | None, typer.Option("--top-p", "-p", help="Nucleus sampling, 0 to 1.")]
-Penalty = Annotated[float | None, typer.Option(help="Above 1, discourages repeated tokens.")]
-Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -2,7 +2,12 @@
 
 MAX_BODY_BYTES = 1024 * 1024
 MAX_JSON_DEPTH = 32
-# Sequences in one request: `num_return_sequences`, or `n` times the number of prompts.
+# Continuations of one prompt: `num_return_sequences`, or `n`.
 MAX_SEQUENCES = 16
+# Over all of a request's prompts. LangChain sends 20 prompts, and lm-evaluation-harness 32.
+MAX_SEQUENCES_IN_REQUEST = 128
 MAX_STOP_STRINGS = 16
 MAX_STOP_STRING_LENGTH = 256
+MAX_BIASES = 1024
+MAX_ALTERNATIVES = 20
+MAX_TOOLS = 64

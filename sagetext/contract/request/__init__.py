@@ -1,0 +1,1 @@
+"""The one definition of each request field, from which every hop reads a request."""
