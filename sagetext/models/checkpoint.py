@@ -22,7 +22,9 @@ _PREFIX = re.compile(rf"(?:{WRAPPER_PREFIX})?(?:transformer\.|model\.)?")
 _UNUSED = re.compile(
     r"\.(attn|attention)\.(masked_)?bias$|\.rotary_emb\.inv_freq$|^multiple_choice_head\."
 )
-_EMBEDDING = re.compile(r"(^|\.)(wte|embed_tokens|embed_in|word_embeddings|tokens_embed)\.weight$")
+_EMBEDDING = re.compile(
+    r"(^|\.)(wte|shared|embed_tokens|embed_in|word_embeddings|tokens_embed)\.weight$"
+)
 _MAX_HEADER = 100_000_000
 _SAFETENSORS_TYPES = {
     "F64": "float64",

@@ -9,7 +9,11 @@ from sagetext.models.families import FAMILIES
 from sagetext.models.layout import CONFIG, read_json
 
 _CLASSIFIER = "ForSequenceClassification"
-_OTHER_HEADS = ("ForMaskedLM", "ForTokenClassification", "ForQuestionAnswering")
+_OTHER_HEADS = ("ForMaskedLM", "ForTokenClassification", "ForQuestionAnswering", "EncoderModel")
+_TUNED_SIZES = ("n_positions", "max_position_embeddings", "window_size")
+# For these, null means that the size follows from the others.
+_OPTIONAL_SIZES = ("n_inner", "intermediate_size", "head_dim", "num_key_value_heads")
+_EPSILONS = ("layer_norm_epsilon", "rms_norm_eps")
 _DIALOGUE_MINIMUMS = {
     "max_length": 1,
     **dict.fromkeys(("min_length", "max_history", "temperature", "top_k", "top_p"), 0),
@@ -60,10 +64,19 @@ def own_code_error(folder: Path) -> SagetextError:
 
 
 def _check_sizes(path: Path, config: dict[str, Any]) -> None:
-    family = FAMILIES.get(config["model_type"])
-    for key in ("vocab_size", *((family.layers, family.width, family.heads) if family else ())):
+    for key in ("text_config", "rope_scaling", "rope_parameters"):
+        if not isinstance(config.get(key) or {}, dict):
+            raise SagetextError(f"{path}: {key} must be a JSON object, not {config[key]!r}.")
+    sizes = ["vocab_size"]
+    if family := FAMILIES.get(config["model_type"]):
+        sizes += [family.layers, family.width, family.heads, *_TUNED_SIZES]
+        sizes += [key for key in _OPTIONAL_SIZES if config.get(key) is not None]
+    for key in sizes:
         if key in config and (type(config[key]) is not int or config[key] < 1):
             raise SagetextError(f"{path}: {key} must be a whole number, not {config[key]!r}.")
+    for key in _EPSILONS if family else ():
+        if key in config and type(config[key]) not in (int, float):
+            raise SagetextError(f"{path}: {key} must be a number, not {config[key]!r}.")
 
 
 def _check_task(folder: Path, config: dict[str, Any], generates: bool) -> None:
@@ -80,8 +93,8 @@ def _check_task(folder: Path, config: dict[str, Any], generates: bool) -> None:
             f"{folder} holds a {architecture}, which does not generate text. "
             'Set task = "text-classification".'
         )
-    elif config.get("is_encoder_decoder") or architecture.endswith(_OTHER_HEADS):
+    elif architecture.endswith(_OTHER_HEADS):
         raise SagetextError(
-            f"{folder} holds a {architecture or config['model_type']}, which is not a causal "
-            "language model. Serve it from your own Python, with the handler setting."
+            f"{folder} holds a {architecture}, which does not generate "
+            "text. Serve it from your own Python, with the handler setting."
         )

@@ -64,6 +64,10 @@ FAMILIES = {
 }
 
 
+def is_encoder_decoder(config: Config) -> bool:
+    return bool(config.get("is_encoder_decoder"))
+
+
 def needs_torch(config: Config) -> bool:
     return why_torch(config) is not None
 
@@ -73,6 +77,8 @@ def why_torch(config: Config) -> str | None:
     family = FAMILIES.get(config.get("model_type", ""))
     if family is None:
         return f"model_type = {config.get('model_type')!r}"
+    if is_encoder_decoder(config):
+        return "is_encoder_decoder = true"
     options = _with_rope_options(config)
     for option, implemented in family.options.items():
         if option in options and options[option] not in implemented:

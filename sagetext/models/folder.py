@@ -178,7 +178,7 @@ def _check_tokenizer(
     if task != GENERATION:
         tokenizer.require_tokenizer_files(folder)
         return False
-    vocabulary = tokenizer.load_tokenizer(folder).get_vocab()
+    vocabulary = tokenizer.read_tokenizer(folder).get_vocab()
     size = max(vocabulary.values(), default=-1) + 1
     embedding = token_embedding(tensors)
     rows = embedding.shape[0] if embedding else config.get("vocab_size", size)

@@ -1,5 +1,11 @@
-"""A model's tokenizer, from its fast or slow files, giving the ids that transformers gives."""
+"""A model's tokenizer, from its fast or slow files, giving the ids that transformers gives.
 
+transformers 5 builds most tokenizers in code, and takes only the vocabulary from the files. The
+classes that GPT-2, GPT-Neo and Llama use are ported here, so that those models need no
+transformers. For any other class or model type, transformers itself builds the tokenizer.
+"""
+
+import importlib.util
 import re
 from pathlib import Path
 from typing import Any
@@ -7,6 +13,8 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from sagetext.contract.errors import SagetextError
+from sagetext.models.auto_tokenizer import build_with_transformers
+from sagetext.models.families import FAMILIES
 from sagetext.models.layout import CONFIG, VOCABULARY_NAMES, read_json, read_text
 
 DIALOGUE_TOKENS = ("<bos>", "<eos>", "<pad>", "<speaker1>", "<speaker2>")
@@ -14,22 +22,51 @@ DIALOGUE_TOKENS = ("<bos>", "<eos>", "<pad>", "<speaker1>", "<speaker2>")
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # The model types to which transformers gives GPT-2's tokenizer, unless the folder names another.
-_GPT2_TOKENIZED = ("gpt2", "gpt_neo", "gptj", "gpt_bigcode", "opt")
+_GPT2_TOKENIZED = ("gpt2", "gpt_neo", "gptj", "opt")
+# The classes that read tokenizer.json as it is, without the suffix Fast.
+_PLAIN_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")
+_PORTED_CLASSES = ("GPT2Tokenizer", *_PLAIN_CLASSES)
 _END_OF_TEXT = "<|endoftext|>"
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
+    """The tokenizer to serve."""
+    tokenizer = read_tokenizer(folder)
+    if needs_transformers(folder) and importlib.util.find_spec("transformers"):
+        tokenizer = _without_training_state(build_with_transformers(folder))
+    return tokenizer
+
+
+def needs_transformers(folder: Path) -> bool:
+    """Whether only transformers can say for certain which ids this tokenizer gives."""
+    model_type = _model_type(folder)
+    named = tokenizer_class(folder)
+    if model_type == "llama" and named in ("LlamaTokenizer", None):
+        return False
+    return model_type not in FAMILIES or named not in _PORTED_CLASSES
+
+
+def tokenizer_class(folder: Path) -> str | None:
+    """The class that the files name or imply, without the suffix Fast."""
+    named = read_json(folder / "tokenizer_config.json").get("tokenizer_class")
+    if named := named or read_json(folder / CONFIG).get("tokenizer_class"):
+        return str(named).removesuffix("Fast")
+    return "GPT2Tokenizer" if _model_type(folder) in _GPT2_TOKENIZED else None
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    """Quick, and without transformers. Its vocabulary is right for every class."""
     require_tokenizer_files(folder)
     settings = _settings(folder)
     try:
         if (folder / "tokenizer.json").is_file():
             tokenizer = Tokenizer.from_str(read_text(folder / "tokenizer.json"))
         else:
-            tokenizer = _from_slow_files(folder, settings)
+            tokenizer = _from_slow_files(folder)
         _add_tokens(tokenizer, folder, settings)
-        if _uses_gpt2_tokenizer(folder, settings):
+        if tokenizer_class(folder) == "GPT2Tokenizer":
             _apply_gpt2_settings(tokenizer, folder, settings)
-        elif _uses_llama_tokenizer(tokenizer, folder, settings):
+        elif _uses_llama_tokenizer(tokenizer, folder):
             _apply_llama_settings(tokenizer, settings)
     except SagetextError:
         raise
@@ -39,7 +76,11 @@ def load_tokenizer(folder: Path) -> Tokenizer:
             f"The tokenizer in {folder} is damaged ({str(error)[:200]!r}). "
             "Save it again with tokenizer.save_pretrained."
         ) from None
-    # Training leaves these in the file, where they would cut or pad every prompt.
+    return _without_training_state(tokenizer)
+
+
+def _without_training_state(tokenizer: Tokenizer) -> Tokenizer:
+    """Training leaves truncation and padding on, where they would cut or pad every prompt."""
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
@@ -75,31 +116,56 @@ def _settings(folder: Path) -> dict[str, Any]:
     # Saves from before `added_tokens_decoder` keep the current special tokens in a second file.
     if "added_tokens_decoder" not in settings:
         settings |= read_json(folder / "special_tokens_map.json")
-    if _uses_gpt2_tokenizer(folder, settings):
+    if tokenizer_class(folder) == "GPT2Tokenizer":
         return {f"{role}_token": _END_OF_TEXT for role in ("bos", "eos", "unk")} | settings
     return settings
 
 
-def _uses_gpt2_tokenizer(folder: Path, settings: dict[str, Any]) -> bool:
-    config = read_json(folder / CONFIG)
-    if named := settings.get("tokenizer_class") or config.get("tokenizer_class"):
-        return named in ("GPT2Tokenizer", "GPT2TokenizerFast")
-    return config.get("model_type", "gpt2") in _GPT2_TOKENIZED
+def _model_type(folder: Path) -> str:
+    return str(read_json(folder / CONFIG).get("model_type", "gpt2"))
 
 
-def _from_slow_files(folder: Path, settings: dict[str, Any]) -> Tokenizer:
-    if not (folder / "vocab.json").is_file() or not _uses_gpt2_tokenizer(folder, settings):
+def _from_slow_files(folder: Path) -> Tokenizer:
+    # The torch runner's models have transformers, which reads these files for BART and others.
+    readable = tokenizer_class(folder) == "GPT2Tokenizer" or (
+        _model_type(folder) not in FAMILIES and (folder / "merges.txt").is_file()
+    )
+    if not (folder / "vocab.json").is_file() or not readable:
         raise SagetextError(
-            f"{folder} has no tokenizer.json, and only GPT-2's kind of tokenizer can do without. "
-            "Write it with: AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
+            f"{folder} has no tokenizer.json. With transformers and sentencepiece installed, run "
+            "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER). If that writes none, "
+            "as for Marian, serve the model with the handler setting."
         )
     if not (folder / "merges.txt").is_file():
         raise SagetextError(
             f"{folder} has vocab.json but no merges.txt. Copy it from the same tokenizer."
         )
-    lines = re.sub(r"\A#version.*\n", "", read_text(folder / "merges.txt")).split("\n")
-    merges = [(left, right) for left, right in (line.split(" ") for line in lines if line)]
-    return Tokenizer(models.BPE(read_json(folder / "vocab.json"), merges))
+    lines = re.sub(r"\A#version.*\n?", "", read_text(folder / "merges.txt")).split("\n")
+    merges = [tuple(line.split(" ")) for line in lines if line]
+    vocabulary = read_json(folder / "vocab.json")
+    _check_merges(folder, vocabulary, merges)
+    return Tokenizer(models.BPE(vocabulary, merges))
+
+
+def _check_merges(folder: Path, vocabulary: dict[str, int], merges: list[tuple[str, ...]]) -> None:
+    """A merges.txt that was cut short still loads, and then splits text into other tokens."""
+    if not vocabulary:
+        raise SagetextError(f"{folder / 'vocab.json'} is empty. Copy it from the same tokenizer.")
+    made = {"".join(merge) for merge in merges if len(merge) == 2}
+    known = made | {token for token in vocabulary if len(token) == 1}
+    # Markers such as <|endoftext|> have no merge either, but are not two known tokens joined.
+    lost = [
+        token
+        for token in vocabulary.keys() - known
+        if any(token[:at] in known and token[at:] in known for at in range(1, len(token)))
+        and not re.fullmatch(r"<.+>|\[.+\]", token)
+    ]
+    if lost:
+        raise SagetextError(
+            f"{folder / 'merges.txt'} is empty or cut short: vocab.json holds tokens that no merge "
+            f"makes, such as {min(lost, key=vocabulary.__getitem__)!r}. "
+            "Copy it again from the same tokenizer."
+        )
 
 
 def _apply_gpt2_settings(tokenizer: Tokenizer, folder: Path, settings: dict[str, Any]) -> None:
@@ -121,11 +187,11 @@ def _apply_gpt2_settings(tokenizer: Tokenizer, folder: Path, settings: dict[str,
     )
 
 
-def _uses_llama_tokenizer(tokenizer: Tokenizer, folder: Path, settings: dict[str, Any]) -> bool:
+def _uses_llama_tokenizer(tokenizer: Tokenizer, folder: Path) -> bool:
     """Llama 2's kind. Other models name the same class, and transformers reads their file as is."""
     return (
-        read_json(folder / CONFIG).get("model_type") == "llama"
-        and settings.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
+        _model_type(folder) == "llama"
+        and tokenizer_class(folder) == "LlamaTokenizer"
         and getattr(tokenizer.model, "byte_fallback", False)
     )
 

@@ -54,6 +54,11 @@ def halve(name):
     return change
 
 
+def cut_merges(folder):
+    lines = (folder / "merges.txt").read_bytes().splitlines(keepends=True)
+    (folder / "merges.txt").write_bytes(b"".join(lines[:-1]))
+
+
 def index(shard):
     listing = json.dumps({"weight_map": {"wte.weight": shard}})
     return [remove("model.safetensors"), write("model.safetensors.index.json", listing)]
@@ -78,7 +83,13 @@ BROKEN = [
     ([configure(quantization_config={"bits": 4})], "holds quantized weights"),
     ([configure(auto_map={"AutoModelForCausalLM": "mine.Model"})], "never runs code"),
     ([configure(architectures=["GPT2ForSequenceClassification"])], '"text-classification"'),
-    ([configure(is_encoder_decoder=True)], "is not a causal language model"),
+    ([configure(architectures=["BertForMaskedLM"])], "which does not generate text"),
+    ([configure(n_positions=None)], "config.json: n_positions must be a whole number, not None"),
+    ([configure(layer_norm_epsilon="1e-5")], "config.json: layer_norm_epsilon must be a number"),
+    ([configure(text_config="gpt2")], "config.json: text_config must be a JSON object"),
+    ([write("vocab.json", "{}")], "vocab.json is empty"),
+    ([write("merges.txt", "")], "vocab.json holds tokens that no merge makes, such as 'Ġt'"),
+    ([cut_merges], "merges.txt is empty or cut short"),
     ([remove("model.safetensors")], "has no model.safetensors or pytorch_model.bin"),
     ([write("model.safetensors", LFS_POINTER)], "run: git lfs pull"),
     ([write("model.safetensors", "")], "is truncated or damaged"),

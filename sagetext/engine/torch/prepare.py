@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sagetext.engine.requests import Precision
 from sagetext.host.extras import require_extra
-from sagetext.models.families import why_torch
+from sagetext.models.families import is_encoder_decoder, why_torch
 from sagetext.models.folder import ModelFiles
 
 _log = logging.getLogger(__name__)
@@ -18,7 +18,8 @@ def prepare_torch(files: ModelFiles, out: Path, *, precision: Precision) -> None
     require_extra("torch", f"A model with {reason}" if reason else "The torch runner")
     from sagetext.engine.torch.model import causal_config
 
-    causal_config(files.folder)
+    if not is_encoder_decoder(files.config):
+        causal_config(files.folder)
     if precision == "fast":
         _log.warning("On the torch runner, fast is half precision on a GPU, and fp32 on a CPU.")
     for path in files.weights:
