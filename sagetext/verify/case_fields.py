@@ -2,25 +2,17 @@
 
 import contextlib
 import json
-import re
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from sagetext.contract.errors import suggestion
+from sagetext.rows.columns import ALIASES, field_name, misspelling, with_decimal_point
+from sagetext.rows.row import Row
 from sagetext.verify.cases import Case
 
-TEXT_FIELDS = ("input", "text")
-
-_ALIASES = {
-    **dict.fromkeys(("prompt", "prompts", "inputs"), "input"),
-    **dict.fromkeys(("response", "reply", "completion", "generated_text", "label"), "output"),
-    **dict.fromkeys(("max_tokens", "max_new_tokens"), "length"),
-    "persona": "personality",
-    "top_k": "k",
-}
+_OUTPUT_ALIASES = ("response", "reply", "completion", "generated_text", "label")
 # No greedy reply depends on these.
-_IMMATERIAL = ("", "id", "p", "top_p", "seed", "test", "stream", "num_return_sequences")
+_IMMATERIAL = ("", "id", "p", "seed", "test", "stream", "num_return_sequences")
 
 
 def _listed(value: Any) -> Any:
@@ -38,7 +30,7 @@ def _one_reply(value: Any) -> Any:
 
 
 def _decimal(value: Any) -> Any:
-    return re.sub(r"^\s*(\d+),(\d\d?)\s*$", r"\1.\2", value) if isinstance(value, str) else value
+    return with_decimal_point(value) if isinstance(value, str) else value
 
 
 _Texts = Annotated[list[str], Field(fail_fast=True), BeforeValidator(_listed)]
@@ -62,17 +54,15 @@ class _Record(BaseModel):
     do_sample: bool | None = None
 
 
-def field_name(written: str) -> str:
-    name = re.sub(r"[\s-]+", "_", written.strip().lower())
-    return _ALIASES.get(name, name)
-
-
-def read_case(place: str, value: Any, ignored: set[str]) -> Case:
+def read_case(row: Row, ignored: set[str]) -> Case:
     """Adds the names that it has no use for to `ignored`. Raises a ValueError that gives a fix."""
+    if row.problem:
+        raise ValueError(row.problem)
+    place, value = row.place, row.value
     try:
         # Half a surrogate pair is valid JSON, but no tokenizer takes it.
         json.dumps(value, ensure_ascii=False).encode()
-        return _case(place, _Record.model_validate(_known_fields(value, ignored)))
+        return _case(place, _Record.model_validate(_known_fields(row, ignored)))
     except UnicodeEncodeError:
         problem = "it holds half of a surrogate pair. Save the whole character."
     except ValidationError as error:
@@ -85,21 +75,22 @@ def read_case(place: str, value: Any, ignored: set[str]) -> Case:
     raise ValueError(f"{place}: {problem}")
 
 
-def _known_fields(value: Any, ignored: set[str]) -> dict[str, Any]:
+def _known_fields(row: Row, ignored: set[str]) -> dict[str, Any]:
+    value = row.value
     if isinstance(value, str):
         return {"input": value}
     if not isinstance(value, dict):
         raise ValueError('a case is a string, or an object such as {"input": "The dog"}.')
     fields: dict[str, Any] = {}
     for written, member in value.items():
-        name = field_name(written)
-        if name in _IMMATERIAL or member is None:
+        name = "output" if field_name(written) in _OUTPUT_ALIASES else field_name(written)
+        if name in _IMMATERIAL or member is None or (row.in_table and not member.strip()):
             continue
         if name in fields:
             raise ValueError(f"{written!r} and another field both give the {name}. Keep one.")
         if name in _Record.model_fields:
             fields[name] = member
-        elif meant := suggestion(name, [*_Record.model_fields, *_ALIASES], cutoff=0.8):
+        elif meant := misspelling(name, [*_Record.model_fields, *ALIASES, *_OUTPUT_ALIASES]):
             raise ValueError(f"{written[:50]!r} is not a field. Did you mean {meant!r}?")
         else:
             ignored.add(written[:50])
