@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from sagetext.catalog.backends import capabilities
 from sagetext.client import Client
 from sagetext.client.transport import RequestError, raise_for_status, reply_errors
 from sagetext.contract.attributes import REPLY_HEADERS, WEIGHTS
@@ -25,7 +26,8 @@ def wait_for_answer(client: Client, settings: "Settings", say: Callable[[str], N
     """Returns the fingerprint of the weights that answered, where the server gives one."""
     probe, started, said = _probe(client, settings), time.monotonic(), None
     # Only the owner of a server that we did not make knows what it takes.
-    may_differ = bool(settings.existing_endpoint) or settings.backend == "triton"
+    backend = capabilities(settings.backend)
+    may_differ = bool(settings.existing_endpoint) or backend.takes_model_repository
     while True:
         method, path, body = probe
         try:

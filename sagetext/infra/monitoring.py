@@ -6,6 +6,7 @@ from aws_cdk import aws_cloudwatch_actions as actions
 from aws_cdk import aws_sns as sns
 from constructs import Construct
 
+from sagetext.catalog.backends import capabilities
 from sagetext.infra.api import TextApi
 from sagetext.infra.endpoint.server_metrics import server_metric
 
@@ -75,7 +76,7 @@ class TextMonitoring(Construct):
                 ],
             ],
         )
-        if api.endpoint.backend == "sagetext":
+        if capabilities(api.endpoint.backend).own_server:
             self.dashboard.add_widgets(*self._server_graphs())
 
     def _alarm(
@@ -96,7 +97,7 @@ class TextMonitoring(Construct):
             f"{function.node.id}Throttles": (function.metric_throttles(period=_PERIOD), "Lambda")
             for function in self._api.functions
         }
-        if self._api.endpoint.backend == "sagetext":
+        if capabilities(self._api.endpoint.backend).own_server:
             limits["QueueThrottles"] = (self._server("throttled", "Sum"), "The server's queue")
         return [
             self._alarm(

@@ -12,6 +12,7 @@ from sagetext.account.endpoints import Endpoint, list_endpoints
 from sagetext.account.failures import noting
 from sagetext.account.pinning import deployed_source, loads_from_hub, public_hub_model
 from sagetext.account.session import Session
+from sagetext.catalog.backends import capabilities
 from sagetext.catalog.instances import SERVERLESS
 from sagetext.lifecycle.names import Output
 from sagetext.settings import Settings
@@ -134,13 +135,14 @@ def check_build(session: Session, settings: Settings) -> Iterator[Verdict]:
 
 
 def _needs_codebuild(settings: Settings) -> bool:
-    if settings.backend == "sagetext":
+    backend = capabilities(settings.backend)
+    if backend.own_server:
         return settings.image == "codebuild"
-    return settings.backend != "marketplace" and not loads_from_hub(settings)
+    return not backend.includes_weights and not loads_from_hub(settings)
 
 
 def _without_codebuild(settings: Settings) -> str:
-    if settings.backend == "sagetext" and _docker():
+    if capabilities(settings.backend).own_server and _docker():
         return 'Set image = "docker" to build on this machine, or ask for more: '
     if public_hub_model(settings) and not settings.handler:
         return (

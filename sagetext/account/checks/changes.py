@@ -7,6 +7,7 @@ from sagetext.account.checks.findings import Result, Verdict
 from sagetext.account.deployment import find_stacks, unprotect_command
 from sagetext.account.endpoints import Endpoint, find_endpoint, scaling_range
 from sagetext.account.session import Session
+from sagetext.catalog.backends import capabilities
 from sagetext.lifecycle.expiry import in_progress
 from sagetext.settings import Settings
 
@@ -28,8 +29,7 @@ def check_name(session: Session, settings: Settings) -> Iterator[Verdict]:
     if not settings.existing_endpoint:
         if names.endpoint_stack not in live and find_endpoint(session, names.endpoint):
             taken.append(f"the endpoint {names.endpoint}")
-        makes_repository = settings.backend == "sagetext" and names.image_stack not in live
-        if makes_repository and _repository(session, settings):
+        if names.image_stack not in live and _repository(session, settings):
             taken.append(f"the ECR repository {names.repository}")
     if taken:
         yield (
@@ -116,7 +116,7 @@ def _hosting_change(session: Session, settings: Settings, endpoint: Endpoint) ->
 
 
 def _key_change(session: Session, settings: Settings) -> Iterator[Verdict]:
-    repository = _repository(session, settings) if settings.backend == "sagetext" else None
+    repository = _repository(session, settings)
     if repository and repository.get("encryptionConfiguration", {}).get("kmsKey") != (
         settings.kms_key
     ):
@@ -128,6 +128,9 @@ def _key_change(session: Session, settings: Settings) -> Iterator[Verdict]:
 
 
 def _repository(session: Session, settings: Settings) -> "RepositoryTypeDef | None":
+    """None too for a backend that keeps no image of its own."""
+    if not capabilities(settings.backend).own_server:
+        return None
     try:
         found = session.ecr.describe_repositories(repositoryNames=[settings.names.repository])
     except session.ecr.exceptions.RepositoryNotFoundException:

@@ -7,6 +7,7 @@ from aws_cdk import Aws, Duration, RemovalPolicy, Stack
 from aws_cdk import aws_kms as kms
 from aws_cdk import aws_s3 as s3
 
+from sagetext.catalog.backends import capabilities
 from sagetext.contract.variables import ServerVariable
 from sagetext.export.artifact import IMAGE_PYTHON
 from sagetext.host.paths import PACKAGE
@@ -52,11 +53,12 @@ def export_context(settings: Settings, server: Literal["torchserve", "triton"]) 
 def _model_context(settings: Settings, kind: str) -> BuildContext:
     context = BuildContext(plan={"kind": kind, "task": settings.task})
     context.add_model(model_source(settings), settings.task)
+    splits = capabilities(settings.backend).splits_across_gpus
     context.limits |= {
         "instance_type": settings.instance_type,
         "serverless_memory": settings.serverless_memory,
-        # Only vLLM can split a model, so for the others it must fit one device.
-        "split_precision": settings.precision if settings.backend == "vllm" else None,
+        # A model that is not split across GPUs must fit on one device.
+        "split_precision": settings.precision if splits else None,
     }
     return context
 

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from aws_cdk import Stack
 
+from sagetext.catalog.backends import capabilities
 from sagetext.contract.errors import SagetextError
 from sagetext.export.artifact import DIALOGUE_REFUSAL
 from sagetext.infra.backends.images import ManagedImage
@@ -29,10 +30,12 @@ _HANDLER_SETTINGS = ("handler", "handler_requirements", "handler_files", "handle
 
 class Backend(ABC):
     name: ClassVar[str]
-    # Whether the server streams, without which SageMaker ends a request at 60 s.
-    streams: ClassVar[bool] = False
     # Settings that would have no effect on this backend, and so are refused.
     unread: ClassVar[frozenset[str]] = frozenset()
+
+    @property
+    def streams(self) -> bool:
+        return capabilities(self.name).streams
 
     def container(self, settings: Settings, build_stack: StackMaker) -> Container:
         """Raises SagetextError for settings that this backend cannot honour."""

@@ -14,7 +14,6 @@ from sagetext.settings import Settings
 
 class Vllm(WeightsBackend):
     name = "vllm"
-    streams = True
     unread = ENGINE_SETTINGS - {"max_batch_size"} | {"task"}
     # The Amazon Linux build: the only one that is patched, and that takes a route.
     image = ManagedImage(

@@ -11,6 +11,7 @@ from aws_cdk import aws_logs as logs
 from aws_cdk import aws_sagemaker as sagemaker
 from constructs import Construct
 
+from sagetext.catalog.backends import capabilities
 from sagetext.catalog.instances import Instance
 from sagetext.contract.variables import ServerVariable
 from sagetext.infra.endpoint.capacity import Capacity
@@ -136,7 +137,7 @@ class TextEndpoint(Construct):
             encryption_key=encryption_key,
         )
         endpoint.node.add_dependency(retention)
-        if server_metrics and container.backend == "sagetext":
+        if server_metrics and capabilities(container.backend).own_server:
             metrics = ServerMetrics(self, "Metrics", name=name, log_group_name=log_groups[-1])
             metrics.node.add_dependency(retention)
         scaled: CfnResource = endpoint
@@ -165,7 +166,7 @@ class TextEndpoint(Construct):
 
     def _model(self, name: str) -> sagemaker.CfnModel:
         container = self._container
-        if container.backend == "sagetext":
+        if capabilities(container.backend).own_server:
             # Without the type, our server would leave a GPU idle.
             known = {
                 ServerVariable.NAME.value: name,
