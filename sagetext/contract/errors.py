@@ -34,12 +34,26 @@ ERROR_TYPES = {
     504: "timeout",
 }
 
+# TGI's names, from which huggingface_hub chooses the class of its exception.
+_TGI_ERROR_TYPES = {
+    400: "validation",
+    413: "validation",
+    429: "overloaded",
+    500: "generation",
+    502: "incomplete_generation",
+    503: "overloaded",
+    504: "incomplete_generation",
+}
+
 # SageMaker cuts an error body at 2,048 characters, and half a JSON object cannot be read.
 _MAX_ESCAPED_MESSAGE = 1500
 
 
 class ApiError(Exception):
-    """A request that failed, with a message that is safe to show its caller."""
+    """A request that failed, with a message that is safe to show its caller.
+
+    `field` and `code` become `param` and `code` in OpenAI's error shape.
+    """
 
     def __init__(
         self,
@@ -47,6 +61,7 @@ class ApiError(Exception):
         message: str,
         *,
         field: str | None = None,
+        code: str | None = None,
         retry_after: int | None = None,
     ) -> None:
         while len(json.dumps(message)) > _MAX_ESCAPED_MESSAGE:
@@ -55,6 +70,7 @@ class ApiError(Exception):
         self.status = status
         self.message = message
         self.field = field
+        self.code = code
         self.retry_after = retry_after
 
     @property
@@ -63,7 +79,8 @@ class ApiError(Exception):
 
     def body(self, request_id: str, protocol: Protocol = Protocol.SAGETEXT) -> dict[str, Any]:
         if protocol is Protocol.HUGGINGFACE:
-            return {"error": self.message, "error_type": self.type, "request_id": request_id}
+            error_type = _TGI_ERROR_TYPES.get(self.status, self.type)
+            return {"error": self.message, "error_type": error_type, "request_id": request_id}
         if protocol is Protocol.KSERVE:
             return {"error": self.message, "request_id": request_id}
         error: dict[str, Any] = {
@@ -72,7 +89,7 @@ class ApiError(Exception):
             "request_id": request_id,
         }
         if protocol is Protocol.OPENAI:
-            error |= {"param": self.field, "code": None}
+            error |= {"param": self.field, "code": self.code}
         return {"error": error}
 
 

@@ -9,21 +9,27 @@ import uuid
 from collections.abc import Generator
 from dataclasses import replace
 from typing import Any
+from urllib.parse import quote
 
 from sagetext.contract.errors import ApiError
-from sagetext.contract.routes import Route, find_route
 from sagetext.proxy.bearer import UnauthorizedError, authorize
 from sagetext.proxy.buffered import handle_event
 from sagetext.proxy.core import Proxy
 from sagetext.proxy.cors import cors_headers
-from sagetext.proxy.gateway_rules import MAX_EVENT_BYTES, gateway_errors
+from sagetext.proxy.gateway_rules import (
+    ANY_PATH,
+    MAX_EVENT_BYTES,
+    GatewayMethod,
+    gateway_errors,
+    gateway_methods,
+)
 from sagetext.proxy.messages import Reply
 from sagetext.proxy.streamed import CONTEXT_HEADER, handle_http
 from sagetext.proxy.web import AbortReplyError, HttpRequest, WebServer
 
 
 class LocalGateway(WebServer):
-    """Generation goes to `streamed` where there is one, and everything else to `buffered`."""
+    """POST requests go to `streamed` where there is one, and everything else to `buffered`."""
 
     def __init__(
         self, buffered: Proxy, streamed: Proxy | None, *, stage: str, api_key: str | None, port: int
@@ -35,36 +41,41 @@ class LocalGateway(WebServer):
         self._stage = stage
         self._api_key = api_key
         self._config = buffered.config
+        self._methods = gateway_methods(buffered.routes)
         self._errors = gateway_errors(self._config.auth)
 
     def _answer(self, request: HttpRequest) -> Reply:
         stage, _, rest = request.path.removeprefix("/").partition("/")
         if stage != self._stage:
-            return self._refusal("MISSING_AUTHENTICATION_TOKEN", request)
+            # With no stage, none of the API's own error templates applies.
+            return Reply.of_json({"message": "Forbidden"}, 403)
+        request = replace(request, path=f"/{rest}")
+        method = self._method(request)
         context = {
             "requestId": str(uuid.uuid4()),
             "requestTimeEpoch": round(time.time() * 1000),
             "stage": stage,
-            "path": request.path,
+            "path": quote(f"/{stage}{request.path}"),
+            "resourcePath": method.resource,
         }
-        request = replace(request, path=f"/{rest}")
-        route = self._route(request)
         preflight = request.method == "OPTIONS" and self._config.cors_origins
-        keyless = preflight or (route and route.keyless)
+        keyless = preflight or method.keyless
         if not keyless and (response_type := self._check_key(request)):
             return self._refusal(response_type, request)
         # Every body is binary to the gateway, so it travels as base64.
         if len(request.body) * 4 / 3 > MAX_EVENT_BYTES:
             return self._refusal("REQUEST_TOO_LARGE", request)
-        if self._streamed and route and route.generates:
+        if self._streamed and method.generates:
             return self._call_streamed(self._streamed, request, context)
         return self._call_buffered(request, context)
 
-    def _route(self, request: HttpRequest) -> Route | None:
-        try:
-            return find_route(request.method, request.path, self._buffered.routes)
-        except ApiError:
-            return None
+    def _method(self, request: HttpRequest) -> GatewayMethod:
+        return next(
+            method
+            for method in self._methods
+            if method.verb in (request.method, "ANY")
+            and method.resource in (request.path.rstrip("/") or "/", ANY_PATH)
+        )
 
     def _check_key(self, request: HttpRequest) -> str | None:
         """The type of the gateway's refusal, if it refuses."""
@@ -81,9 +92,12 @@ class LocalGateway(WebServer):
         return None if matches else "INVALID_API_KEY"
 
     def _call_buffered(self, request: HttpRequest, context: dict[str, Any]) -> Reply:
+        greedy = context["resourcePath"] == ANY_PATH
         event = {
             "httpMethod": request.method,
-            "path": request.path,
+            "resource": context["resourcePath"],
+            "path": quote(request.path),
+            "pathParameters": {"proxy": quote(request.path[1:])} if greedy else None,
             "headers": request.headers or None,
             "requestContext": context,
             "body": base64.b64encode(request.body).decode() or None,

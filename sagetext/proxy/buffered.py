@@ -2,8 +2,10 @@
 
 import base64
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from sagetext.contract.errors import ApiError
 from sagetext.proxy.core import Proxy
@@ -17,7 +19,7 @@ def handle_event(proxy: Proxy, event: Mapping[str, Any]) -> dict[str, Any]:
         body = _body(event)
     except ApiError as error:
         return _result(Reply.of_error(error, str(context.get("requestId"))))
-    method, path = event.get("httpMethod") or "", event.get("path") or "/"
+    method, path = event.get("httpMethod") or "", _path(event)
     request = Request.from_gateway(method, path, event.get("headers") or {}, body, context)
     reply = proxy.handle(request)
     result = _result(reply)
@@ -31,6 +33,13 @@ def handle_event(proxy: Proxy, event: Mapping[str, Any]) -> dict[str, Any]:
         refusal.headers = reply.headers
         return _result(refusal)
     return result
+
+
+def _path(event: Mapping[str, Any]) -> str:
+    """The path under the stage. Behind a custom domain, `path` also holds the base path."""
+    path: str = event.get("resource") or event.get("path") or "/"
+    values = event.get("pathParameters") or {}
+    return unquote(re.sub(r"\{(\w+)\+?\}", lambda name: values.get(name[1], name[0]), path))
 
 
 def _body(event: Mapping[str, Any]) -> bytes:

@@ -18,6 +18,7 @@ from sagetext.proxy.config import ProxyConfig
 from sagetext.proxy.cors import cors_headers, preflight
 from sagetext.proxy.endpoint import ClientFactory, Clients, Endpoint
 from sagetext.proxy.failures import broken_stream
+from sagetext.proxy.gateway_rules import ANY_PATH
 from sagetext.proxy.messages import REQUEST_ID_HEADER, Reply, Request
 
 _HEALTH_REPLIES = {
@@ -91,6 +92,9 @@ class _Exchange:
         if request.method == "OPTIONS" and config.cors_origins:
             return preflight(request.headers)
         route = find_route(request.method, request.path, self._proxy.routes)
+        outdated = request.resource not in (None, ANY_PATH) and not route.keyless
+        if outdated and request.anonymous and config.auth != "none":
+            raise _outdated_stage()
         if route.name == "playground":
             return pages.playground(config)
         if route.name == "openapi":
@@ -111,7 +115,9 @@ class _Exchange:
         head, binary = tensors.split_body(self._request.body, json_length)
         payload = parse_body(head)
         outputs = tensors.inline_tensors(payload, binary)
-        call = self._call(route, json.dumps(payload).encode())
+        call = self._call(
+            route, json.dumps(payload, ensure_ascii=False, separators=(",", ":")).encode()
+        )
         answer = self._proxy.adapter.answer(call, self._endpoint)
         whole = answer if isinstance(answer, bytes) else b"".join(answer)
         return tensors.tensor_reply(_not_empty(whole), outputs)
@@ -169,6 +175,15 @@ class _Exchange:
             ms=round((time.monotonic() - self._started) * 1000, 1),
             **({"aws_error": self._endpoint.error_code} if self._endpoint.error_code else {}),
         )
+
+
+def _outdated_stage() -> ApiError:
+    """A stage serves the methods that an update deleted, with their old auth, until the next."""
+    return ApiError(
+        403,
+        "The stage still has a route from before `auth` was changed. Its owner can replace it "
+        "with `aws apigateway create-deployment --rest-api-id ID --stage-name STAGE`.",
+    )
 
 
 def _protocol_near(path: str) -> Protocol:

@@ -24,34 +24,36 @@ class ContainerError(ApiError):
     """The container's own 4xx or 5xx. `text` is what SageMaker kept of its body."""
 
     def __init__(self, status: int, text: str) -> None:
-        message, field = _explanation(text)
+        stated = _stated_error(text)
+        message = stated.get("message") or stated.get("error") or stated.get("detail")
         if message is None:
             message = f"The model server answered {status}. Its log has the cause."
         message = _AWS_ADDRESS.sub("(hidden)", message)
         if status >= 500:
             # In a 4xx, twelve digits are the caller's own number, quoted back.
             message = _ACCOUNT_ID.sub("(hidden)", message)
-        # SageMaker strips the container's own Retry-After.
-        super().__init__(status, message, field=field, retry_after={429: 1, 503: 5}.get(status))
+        super().__init__(
+            status,
+            message,
+            field=stated.get("param"),
+            code=stated.get("code"),
+            # SageMaker strips the container's own Retry-After.
+            retry_after={429: 1, 503: 5}.get(status),
+        )
         self.text = text
 
 
-def _explanation(text: str) -> tuple[str | None, str | None]:
-    """The message and the field, in any shape that a model server uses for its errors."""
+def _stated_error(text: str) -> dict[str, str]:
+    """The text fields of an error, in any shape that a model server uses."""
     try:
         body = json.loads(text)
     except ValueError:
-        return None, None
+        return {}
     if isinstance(body, dict) and isinstance(body.get("error"), dict):
         body = body["error"]
     if not isinstance(body, dict):
-        return None, None
-    messages = (body.get(key) for key in ("message", "error", "detail"))
-    field = body.get("param")
-    return (
-        next((message for message in messages if isinstance(message, str) and message), None),
-        field if isinstance(field, str) else None,
-    )
+        return {}
+    return {key: value for key, value in body.items() if isinstance(value, str) and value}
 
 
 def timed_out(config: ProxyConfig) -> ApiError:

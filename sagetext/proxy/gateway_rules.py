@@ -1,16 +1,53 @@
 """What API Gateway does by itself, as the API construct sets it up and `local` imitates it."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 from sagetext.contract.errors import ApiError
+from sagetext.contract.routes import Route
 
 # Triton's client sends tensors with no Content-Type, which the gateway would read as text.
 BINARY_MEDIA_TYPES = ("*/*",)
 # Lambda's limit on an event, and on a buffered reply.
 MAX_EVENT_BYTES = 6 * 1024 * 1024
 
-_KEY_HEADERS = {
-    "key": "the x-api-key header",
-    "bearer": "`Authorization: Bearer KEY` or the x-api-key header",
+# The greedy resource, which takes every path that has no resource of its own.
+ANY_PATH = "/{proxy+}"
+
+_HOW_TO_SEND_A_KEY = {
+    "key": (
+        "Send it in the x-api-key header. To send it as a bearer token, as OpenAI's clients do, "
+        'set `auth = "bearer"` in sagetext.toml.'
+    ),
+    "bearer": "Send it in `Authorization: Bearer KEY` or the x-api-key header.",
 }
+
+
+@dataclass(frozen=True)
+class GatewayMethod:
+    verb: str
+    resource: str
+    keyless: bool = False
+    # Whether it goes to the streaming function, where there is one.
+    generates: bool = False
+
+
+def gateway_methods(routes: Sequence[Route]) -> list[GatewayMethod]:
+    """The few methods that carry every route, the more specific ones first.
+
+    API Gateway limits its control calls, so a resource for each route would slow or fail a deploy.
+    No setting may add or remove one of these either: CloudFormation deletes a method only after it
+    has deployed the stage, which would go on serving that method.
+    """
+    pages = [GatewayMethod(r.method, r.path, keyless=True) for r in routes if r.keyless]
+    verbs = sorted({route.method for route in routes if route.generates})
+    return [
+        *pages,
+        # Without these, a wrong method gets "Missing Authentication Token" in place of our 405.
+        *(GatewayMethod("ANY", page.resource) for page in pages),
+        *(GatewayMethod(verb, ANY_PATH, generates=True) for verb in verbs),
+        GatewayMethod("ANY", ANY_PATH),
+    ]
 
 
 def gateway_errors(auth: str) -> dict[str, ApiError]:
@@ -20,9 +57,9 @@ def gateway_errors(auth: str) -> dict[str, ApiError]:
     """
     denied = "This API takes requests signed with AWS credentials that may call execute-api:Invoke."
     unknown = "There is no such route. Check the URL, which must hold the stage."
-    if auth in _KEY_HEADERS:
+    if auth in _HOW_TO_SEND_A_KEY:
         denied = (
-            f"The API key is missing or wrong. Send it in {_KEY_HEADERS[auth]}. "
+            f"The API key is missing or wrong. {_HOW_TO_SEND_A_KEY[auth]} "
             "A new key can take a few minutes to work."
         )
     elif auth == "none":
@@ -42,5 +79,10 @@ def gateway_errors(auth: str) -> dict[str, ApiError]:
         "DEFAULT_4XX": ApiError(
             400, "The gateway refused this request. Check its URL, headers and credentials."
         ),
-        "DEFAULT_5XX": ApiError(500, "The gateway could not get an answer. Try again."),
+        "DEFAULT_5XX": ApiError(
+            500,
+            "The gateway could not get an answer. Try again. If this happens under load, the "
+            "account may be at Lambda's limit on concurrent executions, which `sagetext check` "
+            "shows.",
+        ),
     }

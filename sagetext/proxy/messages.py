@@ -5,6 +5,7 @@ import time
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import unquote
 
 from sagetext.contract.errors import ApiError, Protocol
 
@@ -24,6 +25,10 @@ class Request:
     base_path: str = ""
     # Seconds that the gateway had waited when the function began, as it does on a cold start.
     waited: float = 0.0
+    # The gateway's resource that matched, such as /{proxy+}.
+    resource: str | None = None
+    # Whether the gateway let it in with no key and no signature.
+    anonymous: bool = False
 
     @classmethod
     def from_gateway(
@@ -35,7 +40,7 @@ class Request:
         context: Mapping[str, Any],
     ) -> "Request":
         """`context` is API Gateway's `requestContext`."""
-        whole_path = str(context.get("path") or "").rstrip("/")
+        whole_path = unquote(str(context.get("path") or "")).rstrip("/")
         own_path = path.rstrip("/")
         arrived = context.get("requestTimeEpoch")
         return cls(
@@ -46,7 +51,15 @@ class Request:
             request_id=str(context.get("requestId") or "none"),
             base_path=whole_path.removesuffix(own_path) if whole_path.endswith(own_path) else "",
             waited=max(0.0, time.time() - arrived / 1000) if arrived else 0.0,
+            resource=context.get("resourcePath"),
+            anonymous=_is_anonymous(context),
         )
+
+
+def _is_anonymous(context: Mapping[str, Any]) -> bool:
+    identity = context.get("identity") or {}
+    proofs = (identity.get(name) for name in ("apiKey", "apiKeyId", "userArn"))
+    return not any(proofs) and not context.get("authorizer")
 
 
 @dataclass

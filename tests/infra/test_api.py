@@ -67,6 +67,13 @@ def methods(template):
     ]
 
 
+def method_for(found, verb, path):
+    """The one that API Gateway picks: the exact resource before the greedy one, then the verb."""
+    resource = path if any(method.path == path for method in found) else "/{proxy+}"
+    by_verb = {method.verb: method for method in found if method.path == resource}
+    return by_verb.get(verb) or by_verb["ANY"]
+
+
 def calls_to_aws(method, path):
     """What the real proxy, configured as the template says, asks of AWS for this request."""
     client = Mock()
@@ -84,21 +91,33 @@ def test_no_open_method_reaches_the_model(synthesize, case):
         ("GET", "/"),
         ("GET", "/openapi.json"),
     }
-    every_path = {method.path for method in found}
+    resource = MATRIX[case].get("resource", "gettext")
+    every_path = {route.path for route in route_table(resource)}
     for method in opened:
         for path in every_path if method.path == "/{proxy+}" else [method.path]:
             assert calls_to_aws(method, path) == [], (method.verb, path)
 
-    resource = MATRIX[case].get("resource", "gettext")
-    (guarded,) = (m for m in found if (m.verb, m.path) == ("POST", f"/{resource}"))
-    assert calls_to_aws(guarded, guarded.path)
+    assert calls_to_aws(method_for(found, "POST", f"/{resource}"), f"/{resource}")
 
 
 def test_every_route_is_there_and_any_other_request_reaches_the_proxy(synthesize):
     found = {(method.verb, method.path) for method in methods(synthesize()["Api"])}
     paths = {path for _, path in found}
-    assert "/{proxy+}" in paths
-    assert found == {(r.method, r.path) for r in route_table()} | {("ANY", p) for p in paths}
+    # API Gateway allows ten control calls a second, and each resource and method takes some.
+    assert paths == {"/", "/openapi.json", "/{proxy+}"}
+    assert {("ANY", path) for path in paths} <= found
+    assert len(found) == 6
+
+
+@pytest.mark.parametrize("case", ["patient", "company", "gpu-to-zero", "serverless"])
+def test_no_setting_adds_or_removes_a_method_that_reaches_the_model(synthesize, case):
+    """The stage is deployed before a method is deleted, and would go on serving it."""
+
+    def served(settings):
+        found = methods(synthesize(**settings)["Api"])
+        return {(method.verb, method.path) for method in found if method.verb != "OPTIONS"}
+
+    assert served(MATRIX[case]) == served({})
 
 
 def test_the_starter_is_regional_throttled_and_keyed(synthesize):
@@ -148,9 +167,10 @@ def test_the_gateways_own_errors_have_our_shape(synthesize):
 )
 def test_the_innermost_deadline_fires_first(synthesize, settings, seconds, streams):
     routes = route_table(settings.get("resource", "gettext"))
-    generating = {(route.method, route.path) for route in routes if route.generates}
-    for method in methods(synthesize(**settings)["Api"]):
-        generates = (method.verb, method.path) in generating
+    found = methods(synthesize(**settings)["Api"])
+    generating = [method_for(found, r.method, r.path) for r in routes if r.generates]
+    for method in found:
+        generates = method in generating
         gateway = method.properties["Integration"]["TimeoutInMillis"] / 1000
         assert gateway == (seconds if generates else 29)
         inner = ProxyConfig.read(method.variables).deadlines

@@ -1,5 +1,7 @@
 """Keys, the bearer bridge and CORS."""
 
+import re
+
 import pytest
 
 from sagetext.contract.routes import ROUTES
@@ -12,7 +14,7 @@ SITE = "https://app.example"
 
 def test_only_the_two_pages_are_keyless(start_stack, scripted_container, mode):
     url = start_stack(scripted_container.url, api_key=KEY, streaming=mode == "streamed").url
-    calls = [(route.method, route.path.format(model="m", version=1)) for route in ROUTES]
+    calls = [(route.method, re.sub(r"\{.*?\}", "1", route.path)) for route in ROUTES]
     calls += [("GET", "/unknown"), ("POST", "/"), ("OPTIONS", "/gettext")]
     for headers in ({}, {"x-api-key": "wrong"}, {"authorization": f"Bearer {KEY}"}):
         replies = {
@@ -21,7 +23,8 @@ def test_only_the_two_pages_are_keyless(start_stack, scripted_container, mode):
         }
         let_in = {call for call, reply in replies.items() if reply.status_code != 403}
         assert let_in == {("GET", "/"), ("GET", "/openapi.json")}
-    assert "x-api-key" in replies["POST", "/gettext"].json()["error"]["message"]
+    advice = replies["POST", "/gettext"].json()["error"]["message"]
+    assert "x-api-key" in advice and 'auth = "bearer"' in advice
     assert not scripted_container.requests
     assert client.post(f"{url}/gettext", json={}, headers={"X-API-Key": KEY}).status_code == 200
 

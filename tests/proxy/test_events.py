@@ -3,14 +3,18 @@
 import base64
 import json
 import time
+from urllib.parse import unquote
 
 import pytest
 
 from sagetext.contract.attributes import HEADER, decode_attributes
+from sagetext.contract.errors import ApiError, Protocol
 from sagetext.local.stack import loopback_clients
 from sagetext.proxy import endpoint
 from sagetext.proxy.buffered import handle_event
 from sagetext.proxy.core import Proxy
+from sagetext.proxy.streamed import CONTEXT_HEADER, handle_http
+from sagetext.proxy.web import HttpRequest
 
 ACCOUNT = "123456789012"
 LEAK = f"See https://console.aws.amazon.com/x and arn:aws:sagemaker:us-east-1:{ACCOUNT}:endpoint/e"
@@ -145,3 +149,42 @@ def test_a_connection_is_reused_unless_it_has_been_idle(proxy, aws, monkeypatch)
     monkeypatch.setattr(endpoint, "_IDLE_CONNECTION_SECONDS", -1)
     assert call(proxy)["statusCode"] == 200
     assert len(opened) == 2
+
+
+def test_an_errors_code_and_field_survive_the_proxy(proxy, aws):
+    refusal = ApiError(400, "Too long.", field="prompt", code="context_length_exceeded")
+    failure, details = model_error(400, json.dumps(refusal.body("id-1", Protocol.OPENAI)))
+    fail_with(aws, *failure, **details)
+    error = json.loads(call(proxy, path="/v1/completions")["body"])["error"]
+    assert (error["code"], error["param"]) == ("context_length_exceeded", "prompt")
+
+
+@pytest.mark.parametrize("base", ["", "/llm", "/v1", "/teams/search/v2"])
+@pytest.mark.parametrize("path", ["/gettext", "/v1/chat/completions", "/v2/models/a%20b/infer"])
+def test_both_functions_find_the_route_behind_a_custom_domain(proxy, aws, base, path):
+    context = {"path": base + path, "resourcePath": "/{proxy+}", "stage": "stage"}
+    event = {"resource": "/{proxy+}", "pathParameters": {"proxy": path[1:]}}
+    assert call(proxy, path=base + path, requestContext=context, **event)["statusCode"] == 200
+    headers = {CONTEXT_HEADER: json.dumps(context)}
+    request = HttpRequest("POST", unquote(base + path), headers, b"{}")
+    assert handle_http(proxy, request).status == 200
+    routes = [decode_attributes(each.headers[HEADER.lower()])["route"] for each in aws.requests]
+    assert routes == [unquote(path)] * 2
+
+
+def test_the_pages_know_a_custom_domains_base_path(proxy):
+    path = "/llm/openapi.json"
+    event = {"httpMethod": "GET", "resource": "/openapi.json", "pathParameters": None}
+    result = call(proxy, path=path, requestContext={"path": path}, **event)
+    assert json.loads(result["body"])["servers"][0]["url"] == "/llm"
+
+
+def test_a_method_left_open_on_an_outdated_stage_does_not_reach_the_model(proxy, aws):
+    def status(**identity):
+        context = {"identity": {"sourceIp": "192.0.2.1", "userArn": None, **identity}}
+        context["resourcePath"] = "/gettext"
+        return call(proxy, requestContext=context)["statusCode"]
+
+    assert status() == 403
+    assert not aws.requests
+    assert status(apiKeyId="a1b2") == status(userArn="arn:aws:iam::1:user/u") == 200

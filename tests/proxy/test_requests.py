@@ -74,8 +74,7 @@ def test_a_wrong_path_or_method_is_told_the_right_one(scripted_url, scripted_con
         wrong = client.request(method, f"{scripted_url}/gettext")
         assert (wrong.status_code, wrong.headers["allow"]) == (405, "POST")
     stageless = client.post(scripted_url.replace("/stage", "/gettext"), json=BODY)
-    assert stageless.status_code == 404
-    assert "must hold the stage" in stageless.json()["error"]["message"]
+    assert (stageless.status_code, stageless.json()) == (403, {"message": "Forbidden"})
     assert not scripted_container.requests
 
 

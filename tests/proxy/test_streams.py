@@ -81,7 +81,7 @@ def test_a_stream_that_fails_halfway_ends_with_an_error_event(stage_for, scripte
     *pieces, last = events(f"{url}/gettext", {})
     assert pieces == PIECES
     assert last["error"]["type"] == "bad_gateway"
-    assert events(f"{url}/generate", {})[-1]["error_type"] == "bad_gateway"
+    assert events(f"{url}/generate", {})[-1]["error_type"] == "incomplete_generation"
     assert len(scripted_container.requests) == 2
 
 

@@ -97,7 +97,7 @@ class ApiFunctions:
             function,
             timeout=Duration.seconds(deadlines.gateway),
             response_transfer_mode=modes.STREAM if layer else None,
-            # A statement for each method would outgrow the 20 KB of a function's policy.
+            # One permission for the whole API, so that a new method needs no new one.
             scope_permission_to_method=False,
         )
         return Proxy(function, integration)

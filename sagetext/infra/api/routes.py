@@ -8,7 +8,7 @@ from aws_cdk import aws_apigateway as apigateway
 
 from sagetext.contract.routes import Route
 from sagetext.infra.acknowledgments import acknowledge
-from sagetext.proxy.gateway_rules import gateway_errors
+from sagetext.proxy.gateway_rules import gateway_errors, gateway_methods
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,21 +49,14 @@ def add_routes(
     generating: apigateway.Integration,
     cors: bool,
 ) -> None:
-    resources = {"/": api.root, "/{proxy+}": api.root.add_resource("{proxy+}")}
-    for route in routes:
-        resource = api.root.resource_for_path(route.path)
-        (_STATIC if route.keyless else guard).add_method(
-            resource, route.method, generating if route.generates else buffered
+    for method in gateway_methods(routes):
+        resource = api.root.resource_for_path(method.resource)
+        (_STATIC if method.keyless else guard).add_method(
+            resource, method.verb, generating if method.generates else buffered
         )
-        while resource.path not in resources and resource.parent_resource:
-            resources[resource.path] = resource
-            resource = resource.parent_resource  # type: ignore[assignment]
-    for any_resource in resources.values():
-        # Otherwise a wrong path or method gets "Missing Authentication Token", not 404 or 405.
-        guard.add_method(any_resource, "ANY", buffered)
-        if cors:
+        if cors and method.verb == "ANY":
             # A mock integration would fail, because every body counts as binary.
-            _PREFLIGHT.add_method(any_resource, "OPTIONS", buffered)
+            _PREFLIGHT.add_method(resource, "OPTIONS", buffered)
 
 
 def add_gateway_errors(api: apigateway.RestApi, auth: str, origins: Sequence[str]) -> None:

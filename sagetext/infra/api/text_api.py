@@ -54,7 +54,7 @@ class TextApi(Construct):
     :param auth: `key` takes `x-api-key`, `bearer` also takes `Authorization`, `iam` takes signed
         requests from those given `grant_invoke`, and `none` takes anybody's.
     :param keys: By default, one key named `default`, with no limits of its own.
-    :param rate_limit: Requests a second to each route, from all callers together.
+    :param rate_limit: Requests a second from all callers together, for POST and again for GET.
     :param cors_origins: The sites whose pages may call the API. By default, none.
     :param stage: The first part of the URL's path.
     :param resource: The path of the `/gettext` route.

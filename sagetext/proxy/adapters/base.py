@@ -12,6 +12,9 @@ from sagetext.contract.routes import Route
 from sagetext.proxy.endpoint import Endpoint
 from sagetext.proxy.failures import ContainerError, broken_stream
 
+# OpenAI's Responses API ends a stream with one of these, and not with [DONE].
+_LAST_RESPONSE_EVENTS = ("response.completed", "response.incomplete", "response.failed", "error")
+
 
 @dataclass(frozen=True)
 class Call:
@@ -29,6 +32,9 @@ class Call:
 
     @property
     def wants_stream(self) -> bool:
+        """TGI and KServe both end a path in `_stream` where the route always streams."""
+        if self.route.path.endswith("_stream"):
+            return True
         return str(self.payload.get("stream")).lower() in ("true", "1", "yes", "on", "t", "y")
 
 
@@ -83,7 +89,7 @@ def _whole_events(call: Call, parts: Iterator[bytes]) -> Iterator[bytes]:
 
 def _is_final(call: Call, event: bytes) -> bool:
     for value in sse.decode_events([event]):
-        if value == sse.DONE or "error" in value:
+        if value == sse.DONE or "error" in value or value.get("type") in _LAST_RESPONSE_EVENTS:
             return True
         if call.route.protocol is errors.Protocol.HUGGINGFACE:
             return value.get("generated_text") is not None
