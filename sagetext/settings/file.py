@@ -1,7 +1,10 @@
 """Reading `sagetext.toml`: the file, then its `[env.NAME]` table, then `-c KEY=VALUE`."""
 
+import re
+import sys
 import tomllib
 from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +13,10 @@ from pydantic_core import ErrorDetails
 
 from sagetext.contract.errors import SagetextError, did_you_mean, suggestion
 from sagetext.contract.text import decode_lines
-from sagetext.settings import KeySettings, Settings
+from sagetext.settings import Settings
 from sagetext.settings.cdk_context import saved_context
+from sagetext.settings.overrides import apply_overrides, our_keys, unread_keys
+from sagetext.settings.tables import field_names_at
 
 FILE_NAME = "sagetext.toml"
 
@@ -31,14 +36,14 @@ def find_settings_file(start: Path | None = None) -> Path | None:
 
 def load_settings(path: Path | None, context: Mapping[str, Any] | None = None) -> Settings:
     """With no file, the defaults. `context` may hold the CDK's own keys beside ours."""
-    # Synthesis sees the saved context, so a command that did not would act on another deployment.
+    # Synthesis reads the saved context, so commands must too, to act on the same deployment.
     saved = saved_context(path.parent) if path else {}
-    overrides = _our_keys({**saved, **(context or {})})
+    overrides = our_keys({**saved, **(context or {})})
     environment = overrides.pop("env", None)
     values = _read(path) if path else {}
     environments = _pop_environments(values)
 
-    # A misspelt key in an environment that is not in force must not wait for its deploy.
+    # Every environment is checked, so that a misspelt key is found before its own deploy.
     for table in (values, *environments.values()):
         _refuse_unknown_keys(table)
     _refuse_shared_names(values, environments)
@@ -51,10 +56,32 @@ def load_settings(path: Path | None, context: Mapping[str, Any] | None = None) -
                 'inherited. Add expires_after = "never", or a duration such as "24h".'
             )
     try:
-        settings = Settings.model_validate(_without_cleared(values | overrides))
+        values = _without_cleared(apply_overrides(values, overrides))
+        settings = Settings.model_validate(values)
     except ValidationError as error:
         raise SagetextError(_describe(error.errors()[0])) from None
+    for key in unread_keys((context or {}).keys() - saved.keys()):
+        warn_once(
+            f"-c {key!r} is not a setting, and nothing in sagetext reads it. If your own stacks "
+            "do, give it a namespace, such as myteam:owner."
+        )
+    _warn_of_minutes(values)
     return settings.located(path.resolve().parent if path else Path.cwd(), environment)
+
+
+@cache
+def warn_once(message: str) -> None:
+    """A command may load the settings several times, as `-c ci=true` does for each environment."""
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def _warn_of_minutes(values: Mapping[str, Any]) -> None:
+    for key in _NEVER_INHERITED:
+        if written := re.fullmatch(r"([\d.]+)\s*M", str(values.get(key)).strip()):
+            warn_once(
+                f"In {key} = {written[0]!r}, M is minutes, not months. Write "
+                f'"{written[1]}m" for minutes, or a number of days such as "30d".'
+            )
 
 
 def environment_names(path: Path) -> list[str]:
@@ -106,22 +133,6 @@ def _pop_environments(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
             "-c env=prod."
         )
     return tables
-
-
-def _our_keys(context: Mapping[str, Any]) -> dict[str, Any]:
-    known = {*Settings.model_fields, "env"}
-    for key in sorted(context.keys() - known):
-        # The CDK's own keys are namespaced. Other people's are theirs, unless they look like ours.
-        if ":" not in key and (nearest := _resembled(key, known)):
-            raise SagetextError(f"-c {key!r} is not a setting. Did you mean {nearest!r}?")
-    return {key: value for key, value in context.items() if key in known}
-
-
-def _resembled(key: str, known: set[str]) -> str | None:
-    """The key of ours that this one misspells, shortens (`expires`) or lengthens (`model_id`)."""
-    words = "env_" if key.lower() == "environment" else f"{key.lower().replace('-', '_')}_"
-    alike = [name for name in known if f"{name}_".startswith(words) or words.startswith(f"{name}_")]
-    return suggestion(key, known, cutoff=0.8) or suggestion(key, alike, cutoff=0)
 
 
 def _refuse_unknown_keys(table: Mapping[str, Any]) -> None:
@@ -176,7 +187,9 @@ def _describe(error: ErrorDetails) -> str:
     if error["type"] == "value_error":
         reason = str(error["ctx"]["error"])
     elif error["type"] == "extra_forbidden":
-        reason = f"unknown. {did_you_mean(str(error['loc'][-1]), KeySettings.model_fields)}"
+        reason = (
+            f"unknown. {did_you_mean(str(error['loc'][-1]), field_names_at(error['loc'][:-1]))}"
+        )
     else:
         reason = f"{error['input']!r} will not do. {error['msg'].replace('Input', 'It')}."
     if len(reason) > _LONGEST_REASON:

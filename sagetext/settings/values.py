@@ -6,7 +6,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from sagetext.contract.deadlines import MAX_TIMEOUT, MIN_TIMEOUT
 from sagetext.contract.routes import RESERVED_RESOURCES
@@ -21,10 +21,10 @@ LOG_RETENTION_DAYS = (
     *(1, 3, 5, 7, 14, 30, 60, 90, 120, 150, 180, 365, 400, 545, 731),
     *(1096, 1827, 2192, 2557, 2922, 3288, 3653),
 )
-# A resource takes 50, and CloudFormation and sagetext add their own.
+# AWS allows a resource 50 tags, and CloudFormation and sagetext add their own.
 _MAX_TAGS = 40
 _TAG_TEXT = r"[\w .:/=+@-]"
-# The CDK gives these ids to the root's other children.
+# Construct ids that the CDK already uses under the API's root resource.
 _CONSTRUCT_IDS = ("ANY", "GET", "OPTIONS", "Default", "Resource")
 
 
@@ -41,6 +41,13 @@ def matching(pattern: str, expected: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+def parse_toml_value(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        raise ValueError(f"{text!r} is not a TOML list or table. Check its quotes.") from None
+
+
 def typed_on_command_line(plain: Callable[[str], Any]) -> BeforeValidator:
     """`-c` gives only strings, so a list or a table arrives as TOML, or in a plainer spelling."""
 
@@ -49,10 +56,7 @@ def typed_on_command_line(plain: Callable[[str], Any]) -> BeforeValidator:
             return value
         if not value.lstrip().startswith(("[", "{")):
             return plain(value)
-        try:
-            return tomllib.loads(f"value = {value}")["value"]
-        except tomllib.TOMLDecodeError:
-            raise ValueError(f"{value!r} is not a TOML list or table. Check its quotes.") from None
+        return parse_toml_value(value)
 
     return BeforeValidator(parse)
 
@@ -83,7 +87,7 @@ def _lifetime(value: Any) -> timedelta | None:
         lifetime = parse_duration(value)
     except ValueError as error:
         raise ValueError(f'{error} For no limit, write "never".') from None
-    # Whoever writes 24 means hours, and must not lose the endpoint after 24 seconds.
+    # A small bare number such as 24 probably means hours, and would delete the endpoint at once.
     if not re.search("[a-zA-Z]", str(value)) and lifetime < timedelta(minutes=10):
         raise ValueError(f'{value!r} would count seconds. Add a unit, as in "{value}h".')
     return lifetime
@@ -132,7 +136,8 @@ Lower = BeforeValidator(_lower)
 Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=1)]
 CountFromZero = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0)]
 RetentionDays = Annotated[Count, AfterValidator(_retention)]
-Timeout = Annotated[timedelta, BeforeValidator(_timeout)]
+_TextOrNumber = WithJsonSchema({"type": ["string", "number"]})
+Timeout = Annotated[timedelta, BeforeValidator(_timeout), _TextOrNumber]
 Tags = Annotated[dict[str, str], typed_on_command_line(_pairs), AfterValidator(_tags)]
 KeyArn = Annotated[
     str,
@@ -148,8 +153,13 @@ LayerArn = Annotated[
     ),
 ]
 Rate = Annotated[float, BeforeValidator(_not_boolean), Field(gt=0, le=10_000)]
-Lifetime = Annotated[timedelta | None, BeforeValidator(_lifetime)]
+Lifetime = Annotated[timedelta | None, BeforeValidator(_lifetime), _TextOrNumber]
 Words = Annotated[tuple[str, ...], typed_on_command_line(split_words)]
+Sentences = Annotated[
+    tuple[str, ...],
+    typed_on_command_line(lambda text: [text]),
+    AfterValidator(lambda sentences: tuple(filter(None, sentences))),
+]
 Arn = Annotated[str, matching(r"arn:aws[a-z-]*:[\w+=,.@:/-]+", "an ARN")]
 Name = Annotated[
     str,
@@ -169,6 +179,7 @@ Account = Annotated[
     str,
     BeforeValidator(lambda value: str(value).replace("-", "").strip()),
     matching(r"[0-9]{12}", "the 12 digits of an AWS account, in quotes"),
+    _TextOrNumber,
 ]
 Region = Annotated[str, Lower, matching(r"[a-z]{2,4}(-[a-z]+)+-\d", "a region such as us-east-1")]
 InstanceType = Annotated[

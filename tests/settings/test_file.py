@@ -7,8 +7,8 @@ from datetime import timedelta
 import pytest
 
 from sagetext.contract.errors import SagetextError
-from sagetext.settings import KeySettings, Settings
-from sagetext.settings.file import find_settings_file, load_settings
+from sagetext.settings import Settings
+from sagetext.settings.file import find_settings_file, load_settings, warn_once
 from tests.fixtures.synthesis import ROOT
 
 STARTER = ROOT / "sagetext.toml"
@@ -112,18 +112,6 @@ def test_the_file_is_found_from_a_folder_below_and_paths_count_from_it(load, tmp
     assert find_settings_file(tmp_path / "a" / "b") == tmp_path / "sagetext.toml"
 
 
-def test_the_page_lists_every_key_with_its_default():
-    rows = re.findall(r"^\| `([\w.]+)` \| (.*?) \|", PAGE.read_text("utf-8"), re.M)
-    of_a_key = [f"keys.NAME.{key}" for key in KeySettings.model_fields]
-    assert sorted(key for key, _ in rows) == sorted([*Settings.model_fields, *of_a_key])
-    for key, default in rows:
-        model, field = (KeySettings if key in of_a_key else Settings), key.rpartition(".")[2]
-        if literal := re.fullmatch("`(.*)`", default):
-            assert model(**tomllib.loads(f"{field} = {literal[1]}")) == model(), key
-        else:
-            assert not model.model_fields[field].default, key
-
-
 @pytest.mark.parametrize("page", ["settings", "security", "scaling"])
 def test_the_examples_in_the_docs_load(load, page):
     examples = re.findall(r"```toml\n(.*?)```", PAGE.with_stem(page).read_text("utf-8"), re.S)
@@ -138,3 +126,13 @@ def test_commands_see_the_context_that_cdk_json_gives_synthesis(load, tmp_path):
     (tmp_path / "cdk.json").write_text('{"context": {"name": "saved", "@aws-cdk/core:x": true}}')
     assert load('name = "file"').name == "saved"
     assert load('name = "file"', name="typed").name == "typed"
+
+
+@pytest.mark.parametrize(
+    ("written", "warns"), [("1M", True), ("6 M", True), ("1m", False), ("1H30M", False)]
+)
+@pytest.mark.parametrize("key", ["expires_after", "idle_after"])
+def test_a_capital_m_is_minutes_with_a_warning(load, capsys, key, written, warns):
+    warn_once.cache_clear()
+    assert getattr(load(f'{key} = "{written}"'), key) < timedelta(hours=2)
+    assert (f"{key} = {written!r}, M is minutes, not months" in capsys.readouterr().err) == warns

@@ -36,6 +36,8 @@ IMAGE = "123456789012.dkr.ecr.us-east-1.amazonaws.com/sagetext/dev:1"
         ("handler_models", "", ()),
         ("persona", "i like tea, a lot .", ("i like tea, a lot .",)),
         ("persona", '["a .", "b ."]', ("a .", "b .")),
+        ("persona", "", ()),
+        ("persona", [" ", "a ."], ("a .",)),
         ("tags", "team=search,cost-centre=7", {"team": "search", "cost-centre": "7"}),
         ("keys", "Website,batch", {"website": KeySettings(), "batch": KeySettings()}),
         ("keys", "{website = {rate = 2}}", {"website": KeySettings(rate=2)}),
@@ -129,6 +131,10 @@ def test_a_persona_reaches_the_server_whole_and_never_as_a_reference():
     variable = load_settings(None, {"persona": persona}).server_environment["SAGETEXT_PERSONA"]
     assert json.loads(variable) == persona
     assert "{" not in variable
+
+
+def test_an_empty_persona_does_not_reach_the_server():
+    assert "SAGETEXT_PERSONA" not in load_settings(None, {"persona": ""}).server_environment
 
 
 def test_only_an_image_of_ours_holds_its_own_weights():
