@@ -18,6 +18,7 @@ from sagetext.contract.errors import SagetextError
 from sagetext.engine.engine import Engine
 from sagetext.engine.prepared import TOKENIZER
 from sagetext.engine.requests import EngineOptions, GenerationRequest, Precision, Sampling
+from sagetext.engine.rules.base import RuleContext
 from sagetext.engine.runner import Piece
 from sagetext.engine.sampler import Sampler, scored_token
 from sagetext.engine.tuned.runner import TunedRunner
@@ -26,7 +27,7 @@ _TEXTS, _POSITIONS_EACH = 10, 1000
 _NEAR_TIE = 0.001
 _LEAST_AGREEMENT, _MOST_PERPLEXITY_CHANGE = 0.975, 0.005
 _END_OF_TEXT = 50256
-# About as many as are checked at once when drafting.
+# About as many as are checked at once in speculative decoding.
 _PIECE = 25
 
 
@@ -39,7 +40,7 @@ class _Tally:
     loss: float = 0.0
 
     def read(self, ids: Sequence[int], reference: torch.Tensor) -> None:
-        greedy = Sampler(GenerationRequest(tuple(ids), 1, Sampling(temperature=0)), 0, ())
+        greedy = Sampler(RuleContext(Sampling(temperature=0), reference.shape[1], len(ids), 1), 0)
         scores, best = reference.topk(2)
         for start in range(0, _POSITIONS_EACH, _PIECE):
             (rows,) = self.runner.run([Piece(0, start, ids[start : start + _PIECE], _PIECE)])

@@ -8,12 +8,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from tokenizers import Tokenizer
 
 from sagetext.contract.errors import SagetextError
-from sagetext.engine.drafting import Drafting
 from sagetext.engine.job import Job, Listener
 from sagetext.engine.limits import ModelInfo, checked
 from sagetext.engine.prepared import TOKENIZER, PreparedModel
@@ -28,7 +27,11 @@ from sagetext.engine.requests import (
 )
 from sagetext.engine.runner import Runner
 from sagetext.engine.scheduler import EngineStats, Scheduler
-from sagetext.engine.sequence import Continuation
+from sagetext.engine.sequence import Continuation, LoadedModel
+from sagetext.engine.speculation import Speculator
+
+if TYPE_CHECKING:
+    from sagetext.engine.grammar.matching import Matchers
 
 __all__ = ["Completion", "Engine", "EngineStats", "Job", "ModelInfo"]
 
@@ -55,12 +58,14 @@ class Engine:
         tokenizer: Tokenizer,
         info: ModelInfo,
         options: EngineOptions,
-        drafting: Drafting | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.info = info
+        unused_ids = [id_ for id_ in range(info.vocab_size) if tokenizer.id_to_token(id_) is None]
+        self._model = LoadedModel(info, tokenizer, unused_ids)
         self._runner = runner
-        self._scheduler = Scheduler(runner, info.precision, drafting)
+        self._scheduler = Scheduler(runner, info.precision, speculator)
         default_queue = _QUEUED_BATCHES * runner.slots
         self._max_queue = default_queue if options.max_queue is None else options.max_queue
         self._changed = threading.Condition()
@@ -76,7 +81,7 @@ class Engine:
         model = PreparedModel.open(folder)
         with _naming_the_fix(folder):
             tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
-        runner, drafting = _load_runner(model, options)
+        runner, speculator = _load_runner(model, options)
         context = runner.context_length
         info = ModelInfo(
             folder=folder,
@@ -90,7 +95,7 @@ class Engine:
             max_prompt_tokens=min(options.max_prompt_tokens or context, context),
             max_new_tokens=min(options.max_new_tokens or context, context),
         )
-        return cls(runner, tokenizer, info, options, drafting)
+        return cls(runner, tokenizer, info, options, speculator)
 
     @property
     def healthy(self) -> bool:
@@ -101,29 +106,31 @@ class Engine:
     ) -> Job:
         """Queues all of the requests or none. Events come on the engine's thread: keep them short.
 
-        Without `stream`, each sequence comes as one piece, which spares a wake-up for each token.
+        With `stream`, a piece holds at most four tokens. Without it, each sequence comes as one
+        piece, and sooner, because speculative decoding may then guess further ahead.
+        A request with a grammar blocks while its parser is built, as `compile` does.
         """
         if not requests:
             raise ValueError("A job needs a request.")
         requests = [checked(request, self.info) for request in requests]
         siblings = [(request, n) for request in requests for n in range(request.sequences)]
         job = Job(on_event, len(siblings))
-        with self._changed:
-            self._check_room(len(siblings))
-            self._scheduler.waiting.extend(
-                [
-                    Continuation(
-                        job,
-                        request,
-                        index=index,
-                        sibling=sibling,
-                        tokenizer=self.tokenizer,
-                        eos_ids=self.info.eos_ids,
-                        stream=stream,
-                    )
-                    for index, (request, sibling) in enumerate(siblings)
-                ]
+        matchers: Matchers = {}
+        sequences = [
+            Continuation(
+                job,
+                request,
+                self._model,
+                index=index,
+                sibling=sibling,
+                stream=stream,
+                matchers=matchers,
             )
+            for index, (request, sibling) in enumerate(siblings)
+        ]
+        with self._changed:
+            self._check_room(len(sequences))
+            self._scheduler.waiting.extend(sequences)
             self._changed.notify()
         return job
 
@@ -209,7 +216,7 @@ def _naming_the_fix(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def _load_runner(model: PreparedModel, options: EngineOptions) -> tuple[Runner, Drafting | None]:
+def _load_runner(model: PreparedModel, options: EngineOptions) -> tuple[Runner, Speculator | None]:
     """Each runner's libraries are imported only for a model that needs them."""
     if model.runner == "torch":
         from sagetext.engine.torch.runner import load_torch_runner
@@ -225,4 +232,4 @@ def _load_runner(model: PreparedModel, options: EngineOptions) -> tuple[Runner, 
     with _naming_the_fix(model.folder):
         runner = TunedRunner(model.folder, model.precision, options)
     agreement = model.quality.top1_agreement if model.quality else 1.0
-    return runner, Drafting(runner.row_cost, runner if runner.drafts else None, agreement)
+    return runner, Speculator(runner.row_cost, runner if runner.drafts else None, agreement)

@@ -1,9 +1,12 @@
 """What goes into the engine, and what comes out."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from sagetext.contract.sampling import Sampling as Sampling
+
+if TYPE_CHECKING:
+    from sagetext.engine.grammar.matching import Grammar
 
 Precision = Literal["exact", "fast"]
 # "stop" is a stop string; "end_of_text" is the model's own end, or one of `stop_ids`.
@@ -22,6 +25,11 @@ class GenerationRequest:
     stop_ids: frozenset[int] = frozenset()
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    # The text is `decode` of the new ids alone. Otherwise it continues the prompt's text, which
+    # keeps the leading space that SentencePiece drops at the start of a text.
+    starts_text: bool = False
+    # From `Engine.compile`. A reply that is cut before it is complete finishes with "length".
+    grammar: "Grammar | None" = None
     # No ending token can be drawn before this many others.
     min_new_tokens: int = 0
     # A dialogue model adds a second embedding at each position: one for each prompt token, and

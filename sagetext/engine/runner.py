@@ -26,6 +26,8 @@ class Piece:
     wanted: int = 1
     # A dialogue model adds these tokens' embeddings, one at each position.
     type_ids: Sequence[int] | None = None
+    # An encoder-decoder's prompt, on the piece that starts a sequence. `ids` go to the decoder.
+    encoder_ids: Sequence[int] | None = None
 
 
 class Logits(Protocol):
@@ -90,7 +92,7 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
-class Drafter(Protocol):
+class DraftModel(Protocol):
     """A cheaper copy of a runner's model that shares its cache. A runner need not have one."""
 
     def draft(self, piece: Piece) -> Logits:

@@ -1,41 +1,45 @@
 """Chooses one sequence's next token, by the rules and in the order of transformers.
 
-It runs just after the weights have swept the processor's caches, so its time goes by the number of
-calls into numpy more than by the size of the arrays.
+It runs just after the weights have swept the processor's caches, so its time depends on the number
+of calls into numpy more than on the size of the arrays.
 """
 
 import math
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sagetext.engine.noise import gumbel
-from sagetext.engine.requests import GenerationRequest, Token
+from sagetext.engine.requests import Token
+from sagetext.engine.rules.bans import bans
+from sagetext.engine.rules.base import Ban, Mask, RuleContext, Scores, require
+from sagetext.engine.rules.filters import filters
+from sagetext.engine.rules.penalties import penalties
 from sagetext.engine.runner import Floats, Ids, Logits
-
-Scores = NDArray[np.float64]
 
 _LARGEST = float(np.finfo(np.float32).max)
 # Without top-k, the shortlist is drawn up after the noise, with room for this many contenders.
 _NOISY_BEST = 8
+# A shortlist that may have missed a token is tried again, this many times as long.
+_WIDENING = 3
 
 
 class Sampler:
-    """Keeps no history of its own, so it can be asked about drafted tokens too."""
+    """Is told the tokens so far on every call, so it can be asked about speculative tokens too."""
 
-    def __init__(self, request: GenerationRequest, sequence: int, endings: Collection[int]) -> None:
-        self._rules = rules = request.sampling
-        self._prompt_length = len(request.prompt_ids)
-        self._earliest_end = self._prompt_length + request.min_new_tokens
-        self._endings = list(endings)
-        self._seed = secrets.randbits(64) if rules.seed is None else rules.seed
+    def __init__(self, context: RuleContext, sequence: int, grammar: Ban | None = None) -> None:
+        """Raises `InvalidRequestError` for a value that no rule can work with."""
+        self._sampling = sampling = context.sampling
+        require(0 <= sampling.temperature < math.inf, "temperature must be 0 or more")
+        require(sampling.top_k >= 0, "top_k must be 0 or more")
+        self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
         self._sequence = sequence
-        self._bias_ids = np.fromiter(rules.logit_bias, np.intp)
-        self._biases = np.fromiter(rules.logit_bias.values(), np.float64)
-        self._counts_new_tokens = bool(rules.presence_penalty or rules.frequency_penalty)
+        self._penalties = list(penalties(context))
+        self._bans = [*([grammar] if grammar else []), *bans(context)]
+        self._filters = list(filters(sampling))
 
     def choose(self, logits: Logits, tokens: Sequence[int]) -> int:
         """The token to follow `tokens`, which begin with the prompt."""
@@ -45,8 +49,8 @@ class Sampler:
         """The token, and how far the logits would have to move for the runner-up to win."""
         ids, scores = self.candidates(logits, tokens)
         scale = 1.0
-        if not self._rules.greedy:
-            scores, scale = scores + self._noise(len(tokens), ids), self._rules.temperature
+        if not self._sampling.greedy:
+            scores, scale = scores + self._noise(len(tokens), ids), self._sampling.temperature
         winner = scores.argmax()
         first, scores[winner] = float(scores[winner]), -np.inf
         return int(ids[winner]), (first - float(scores[scores.argmax()])) * scale
@@ -54,74 +58,99 @@ class Sampler:
     # An extreme temperature or penalty overflows to an infinity, which still ranks rightly.
     @np.errstate(over="ignore")
     def candidates(self, logits: Logits, tokens: Sequence[int]) -> tuple[Ids, Scores]:
-        """The tokens that can be drawn, and their log-probabilities but for a constant."""
-        rules = self._rules
-        ids, true = self._contenders(logits, tokens)
+        """The tokens that can be drawn, and their log-probabilities plus a constant."""
+        sampling = self._sampling
+        allowed = self._allowed(tokens)
+        targets = [penalty.targets(tokens) for penalty in self._penalties]
+        ids, true = self._contenders(logits, len(tokens), list(set().union(*targets)), allowed)
         scores = true.astype(np.float64)
         if not len(ids) or math.isnan(scores[scores.argmax()]):
             raise FloatingPointError("the model's scores are not numbers")
-        self._adjust(ids, scores, tokens)
-        if rules.greedy:
-            return ids, scores
-        if 0 < rules.top_k < len(ids):
-            kept = _at_least_the_best(scores, scores, rules.top_k)
+        for penalty, its_targets in zip(self._penalties, targets, strict=True):
+            at = ids.searchsorted(its_targets)
+            adjusted = penalty.adjust(scores[at], its_targets)
+            scores[at] = np.minimum(np.maximum(adjusted, -_LARGEST), _LARGEST)
+        if allowed is not None:
+            kept = allowed[ids].nonzero()[0]
             ids, scores = ids[kept], scores[kept]
-        scores = (scores - scores[scores.argmax()]) / rules.temperature
-        if rules.top_p < 1:
-            kept = (scores >= _nucleus_floor(scores, rules.top_p)).nonzero()[0]
+        if sampling.greedy:
+            return ids, scores
+        if 0 < sampling.top_k < len(ids):
+            kept = _at_least_the_best(scores, scores, sampling.top_k)
+            ids, scores = ids[kept], scores[kept]
+        scores = (scores - scores[scores.argmax()]) / sampling.temperature
+        for rule in self._filters:
+            kept = rule.keep(scores).nonzero()[0]
             ids, scores = ids[kept], scores[kept]
         return ids, scores
 
-    def _contenders(self, logits: Logits, tokens: Sequence[int]) -> tuple[Ids, Floats]:
+    def _allowed(self, tokens: Sequence[int]) -> Mask | None:
+        """What the bans leave. One that would leave nothing gives way to those before it."""
+        allowed = None
+        for ban in self._bans:
+            if (mask := ban.allowed(tokens)) is not None:
+                narrowed = mask if allowed is None else allowed & mask
+                if narrowed.any():
+                    allowed = narrowed
+        return allowed
+
+    def _contenders(
+        self, logits: Logits, position: int, penalized: list[int], allowed: Mask | None
+    ) -> tuple[Ids, Floats]:
         """In order, a set of tokens that holds every one that matters, and their true scores."""
-        rules = self._rules
-        best = 1 if rules.greedy else rules.top_k
-        # A nucleus with no top-k depends on every score.
-        if (best or rules.top_p >= 1) and (size := logits.shortlist_size(best or _NOISY_BEST)):
-            ids = self._shortlist(logits.estimate(), tokens, size, noisy=not best)
-            return ids, logits.of(ids)
-        scores = logits.whole()
-        return np.arange(len(scores)), scores
+        best = 1 if self._sampling.greedy else self._sampling.top_k
+        size = logits.shortlist_size(best or _NOISY_BEST) if best or not self._filters else None
+        if not size:
+            scores = logits.whole()
+            return np.arange(len(scores)), scores
+        if allowed is not None:
+            ids, true = self._best_allowed(logits, position, penalized, allowed, size)
+            if not penalized:
+                return ids, true
+            ids = np.concatenate([ids, penalized])
+            order = ids.argsort()
+            return ids[order], np.concatenate([true, logits.of(ids[len(true) :])])[order]
+        estimate = logits.estimate()
+        ranks = estimate if best else self._noisy(estimate, position, np.arange(len(estimate)))
+        # A penalty multiplies an estimate's error too, so every penalized token is listed besides.
+        if penalized:
+            ranks = ranks.copy()
+            ranks[penalized] = np.inf
+        ids = top_ids(ranks, size + len(penalized))
+        return ids, logits.of(ids)
 
-    def _shortlist(self, estimate: Floats, tokens: Sequence[int], size: int, *, noisy: bool) -> Ids:
-        ranked: NDArray[Any] = estimate
-        if noisy:
-            ranked = (estimate - estimate.max()).astype(np.float64) / self._rules.temperature
-            ranked += self._noise(len(tokens), np.arange(len(estimate)))
-        # A penalty multiplies an estimate's error too, so every adjusted token is listed besides.
-        if adjusted := list(self._adjusted_ids(tokens)):
-            ranked = ranked.copy()
-            ranked[adjusted] = np.inf
-        return top_ids(ranked, size + len(adjusted))
+    def _best_allowed(
+        self, logits: Logits, position: int, penalized: list[int], allowed: Mask, size: int
+    ) -> tuple[Ids, Floats]:
+        """A shortlist of the allowed tokens that have no penalty, and their true scores.
 
-    def _adjusted_ids(self, tokens: Sequence[int]) -> set[int]:
-        ids = set(self._rules.logit_bias)
-        if self._rules.repetition_penalty != 1:
-            ids.update(tokens)
-        if self._counts_new_tokens:
-            ids.update(tokens[self._prompt_length :])
-        if len(tokens) < self._earliest_end:
-            ids.update(self._endings)
-        return ids
+        The usual size was measured on the model's likeliest tokens. A ban may leave only unlikely
+        ones, whose scores lie closer together. So the list grows until no token outside it could
+        be among the best, even with the largest error that an estimate inside it shows.
+        """
+        best = 1 if self._sampling.greedy else self._sampling.top_k
+        if penalized:
+            allowed = allowed.copy()
+            allowed[penalized] = False
+        pool = allowed.nonzero()[0]
+        if len(pool) > size:
+            estimate = logits.estimate()[pool]
+            ranks = estimate if best else self._noisy(estimate, position, pool)
+            while size < len(pool):
+                top = top_ids(ranks, size)
+                true = logits.of(pool[top])
+                errors = true - estimate[top]
+                if not best:
+                    errors = errors.astype(np.float64) / self._sampling.temperature
+                if not len(top) or _holds_the_best(ranks[top], errors, best or 1):
+                    return pool[top], true
+                size *= _WIDENING
+        return pool, logits.of(pool)
 
-    def _adjust(self, ids: Ids, scores: Scores, tokens: Sequence[int]) -> None:
-        rules = self._rules
-        if rules.logit_bias:
-            at = ids.searchsorted(self._bias_ids)
-            _store(scores, at, scores[at] + self._biases)
-        if (penalty := rules.repetition_penalty) != 1:
-            at = ids.searchsorted(tokens)
-            old = scores[at]
-            _store(scores, at, np.where(old < 0, old * penalty, old / penalty))
-        if self._counts_new_tokens:
-            at, counts = np.unique(
-                ids.searchsorted(tokens[self._prompt_length :]), return_counts=True
-            )
-            _store(
-                scores, at, scores[at] - rules.presence_penalty - rules.frequency_penalty * counts
-            )
-        if len(tokens) < self._earliest_end:
-            scores[ids.searchsorted(self._endings)] = -np.inf
+    def _noisy(self, estimate: Floats, position: int, ids: Ids) -> NDArray[Any]:
+        ranks = (estimate - estimate.max()).astype(np.float64) / self._sampling.temperature
+        ranks += self._noise(position, ids)
+        return ranks
 
     def _noise(self, position: int, ids: Ids) -> Scores:
         return gumbel(self._seed, self._sequence, position, ids)
@@ -155,13 +184,7 @@ def _at_least_the_best(scores: NDArray[Any], among: NDArray[Any], count: int) ->
     return ids
 
 
-def _store(scores: Scores, at: Ids, values: Scores) -> None:
-    scores[at] = np.minimum(np.maximum(values, -_LARGEST), _LARGEST)
-
-
-def _nucleus_floor(scores: Scores, top_p: float) -> float:
-    """The lowest score among the fewest tokens whose probabilities add up to `top_p`."""
-    ascending = np.sort(scores)
-    mass = np.exp(ascending).cumsum()
-    dropped = int(np.searchsorted(mass, (1 - top_p) * mass[-1], side="right"))
-    return float(ascending[min(dropped, len(scores) - 1)])
+def _holds_the_best(estimates: NDArray[Any], errors: NDArray[Any], best: int) -> bool:
+    """Whether `best` true scores reach the lowest estimate plus the largest error."""
+    ceiling = estimates.min() + np.abs(errors).max()
+    return bool(np.count_nonzero(estimates + errors >= ceiling) >= best)

@@ -7,12 +7,12 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sagetext.engine.drafting import Drafting
-from sagetext.engine.pace import Pace
+from sagetext.engine.load_shedding import LoadShedder
 from sagetext.engine.requests import DeadlineError, EngineError, Precision, QueueFullError
 from sagetext.engine.runner import Logits, Piece, Runner
 from sagetext.engine.sequence import Continuation
 from sagetext.engine.slots import SHORTEST_PREFIX, Slots
+from sagetext.engine.speculation import Speculator
 
 # Each scored token keeps a row of logits as long as the vocabulary.
 _MOST_SCORED_TOKENS = 64
@@ -40,14 +40,14 @@ class EngineStats:
 class Scheduler:
     """Belongs to the engine's thread, but for `waiting`, which others may append to."""
 
-    def __init__(self, runner: Runner, precision: Precision, drafting: Drafting | None) -> None:
+    def __init__(self, runner: Runner, precision: Precision, speculator: Speculator | None) -> None:
         self.waiting: deque[Continuation] = deque()
         self.running: list[Continuation] = []
         self.totals = EngineStats(slots=runner.slots)
         self._runner = runner
-        self._drafting = drafting
+        self._speculator = speculator
         self._slots = Slots(runner, precision)
-        self._pace = Pace()
+        self._shedder = LoadShedder()
 
     def step(self) -> None:
         """Raises only if the runner is broken for good."""
@@ -55,8 +55,8 @@ class Scheduler:
         self._drop_ended()
         try:
             self._admit()
-            if self._drafting and self.running and not any(s.prefilling for s in self.running):
-                self._run_drafted(self._drafting)
+            if self._speculator and self.running and not any(s.prefilling for s in self.running):
+                self._run_speculatively(self._speculator)
             elif self.running:
                 self._run(self._batch())
         except Exception as error:
@@ -73,8 +73,8 @@ class Scheduler:
 
     def _shed(self, seconds: float, tokens: int) -> None:
         """Turns away now, while its caller can still try elsewhere, what would time out later."""
-        self._pace.stepped(seconds, tokens / len(self.running))
-        for sequence in self._pace.too_late(self.running, self.waiting.copy(), time.monotonic()):
+        self._shedder.stepped(seconds, tokens / len(self.running))
+        for sequence in self._shedder.too_late(self.running, self.waiting.copy(), time.monotonic()):
             sequence.job.end(QueueFullError("The queue is too long to answer by the deadline."))
 
     def _drop_ended(self) -> None:
@@ -91,7 +91,7 @@ class Scheduler:
         for sequence in ended:
             self._slots.release(sequence)
             if sequence.finish_reason:
-                self._pace.finished(sequence)
+                self._shedder.finished(sequence)
         self.running = [sequence for sequence in self.running if sequence not in ended]
 
     def _admit(self) -> None:
@@ -103,7 +103,7 @@ class Scheduler:
             self._slots.assign(sequence, self.running)
             self.running.append(sequence)
             self.waiting.remove(sequence)
-            self.totals.prompt_tokens += len(sequence.tokens)
+            self.totals.prompt_tokens += len(sequence.request.prompt_ids)
             self.totals.cached_prompt_tokens += sequence.cached
 
     def _awaits_sibling(self, sequence: Continuation) -> bool:
@@ -113,15 +113,15 @@ class Scheduler:
         )
 
     def _batch(self) -> dict[Continuation, Piece]:
-        batch = {each: each.next_piece(1) for each in self.running if each.uncached == 1}
+        batch = {each: each.next_piece(1) for each in self.running if each.unread == 1}
         budget = self._runner.prefill_tokens // (4 if batch else 1)
         # The shortest first, so that a long prompt does not hold up others' first tokens.
-        for sequence in sorted(self.running, key=lambda each: each.uncached):
+        for sequence in sorted(self.running, key=lambda each: each.unread):
             if budget > 0 and sequence not in batch:
                 scored = sequence.request.prompt_logprobs
                 piece = sequence.next_piece(min(budget, _MOST_SCORED_TOKENS) if scored else budget)
                 batch[sequence] = piece
-                budget -= budget if scored else len(piece.ids)
+                budget -= budget if scored else len(piece.encoder_ids or piece.ids)
         return batch
 
     def _run(self, batch: dict[Continuation, Piece]) -> float:
@@ -135,11 +135,11 @@ class Scheduler:
             self._advance(sequence, piece, rows)
         return seconds
 
-    def _run_drafted(self, drafting: Drafting) -> None:
+    def _run_speculatively(self, speculator: Speculator) -> None:
         def interrupted() -> bool:
             return self.running[0].job.over or bool(self.waiting and self._slots.free)
 
-        drafts = drafting.propose(self.running, interrupted)
+        drafts = speculator.propose(self.running, interrupted)
         batch = {
             sequence: sequence.piece(sequence.cached, [sequence.tokens[-1], *ids], 1 + len(ids))
             for sequence, ids in drafts.items()
@@ -152,12 +152,14 @@ class Scheduler:
         drafted = sum(map(len, drafts.values()))
         self.totals.drafted_tokens += drafted
         self.totals.accepted_tokens += sum(accepted.values())
-        drafting.learn(accepted, rows=len(batch) + drafted, seconds=seconds)
+        speculator.learn(accepted, rows=len(batch) + drafted, seconds=seconds)
 
     def _advance(self, sequence: Continuation, piece: Piece, rows: Sequence[Logits]) -> None:
         before = len(sequence.tokens)
         try:
             sequence.advance(piece, rows)
+        except EngineError as error:
+            sequence.job.end(error)
         except Exception as error:
             _log.exception("No token could be drawn for a sequence.")
             sequence.job.end(EngineError(f"No token could be drawn: {error}"))

@@ -1,14 +1,31 @@
 """One continuation of one prompt, from the queue to its last token."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer
 
 from sagetext.engine.job import Job
+from sagetext.engine.limits import ModelInfo
 from sagetext.engine.requests import Delta, FinishReason, GenerationRequest, Token
+from sagetext.engine.rules.base import RuleContext
 from sagetext.engine.runner import Logits, Piece
 from sagetext.engine.sampler import Sampler, scored_token
 from sagetext.engine.text import TextStream
+
+if TYPE_CHECKING:
+    from sagetext.engine.grammar.matching import Matchers
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """What every sequence needs to know of the model."""
+
+    info: ModelInfo
+    tokenizer: Tokenizer
+    # Rows of the embeddings that the tokenizer has no token for.
+    unused_ids: Sequence[int]
 
 
 class Continuation:
@@ -16,45 +33,73 @@ class Continuation:
         self,
         job: Job,
         request: GenerationRequest,
+        model: LoadedModel,
         *,
         index: int,
         sibling: int,
-        tokenizer: Tokenizer,
-        eos_ids: frozenset[int],
         stream: bool,
+        matchers: "Matchers",
     ) -> None:
         """`index` counts through the job, and `sibling` through the request."""
+        info = model.info
         self.job = job
         self.request = request
-        self.tokens = list(request.prompt_ids)
-        self.endings = request.stop_ids if request.ignore_eos else request.stop_ids | eos_ids
-        self.sampler = Sampler(request, sibling, self.endings)
+        self.stream = stream
+        self.encoder_ids = request.prompt_ids if info.encoder_decoder else None
+        self.tokens = [info.decoder_start_id] if self.encoder_ids else list(request.prompt_ids)
+        self.endings = request.stop_ids if request.ignore_eos else request.stop_ids | info.eos_ids
         self.finish_reason: FinishReason | None = None
         self.slot = -1
         # How many of `tokens` the slot holds.
         self.cached = 0
+        self._prompt_length = len(self.tokens)
         self._index = index
-        self._stream = stream
-        self._text = TextStream(tokenizer, request.prompt_ids, request.stop_strings)
+        self._text = TextStream(
+            model.tokenizer,
+            () if request.starts_text or self.encoder_ids else request.prompt_ids,
+            request.stop_strings,
+            skip_special_tokens=request.skip_special_tokens,
+        )
+        context = RuleContext(
+            request.sampling,
+            vocab_size=info.vocab_size,
+            prompt_length=self._prompt_length,
+            max_new_tokens=request.max_new_tokens,
+            min_new_tokens=request.min_new_tokens,
+            endings=self.endings,
+            eos_ids=info.eos_ids,
+            unused_ids=model.unused_ids,
+        )
+        self._grammar = request.grammar and request.grammar.rule(
+            context, matchers, starts_text=self._text.starts_text
+        )
+        self.sampler = Sampler(context, sibling, self._grammar)
+        self._sent_text = ""
         self._unsent_text = ""
         self._unsent: list[Token] = []
         self._unsent_prompt = [Token(self.tokens[0])] if request.prompt_logprobs else []
 
     @property
     def prefilling(self) -> bool:
-        return self.cached < len(self.request.prompt_ids)
+        return self.cached < self._prompt_length
 
     @property
     def uncached(self) -> int:
         return len(self.tokens) - self.cached
 
     @property
+    def unread(self) -> int:
+        """The tokens that the model must read before the next is drawn, an encoder's included."""
+        return self.uncached + (len(self.encoder_ids or ()) if self.prefilling else 0)
+
+    @property
     def room(self) -> int:
         """The tokens that it may still add."""
-        return len(self.request.prompt_ids) + self.request.max_new_tokens - len(self.tokens)
+        return self._prompt_length + self.request.max_new_tokens - len(self.tokens)
 
     def piece(self, start: int, ids: Sequence[int], wanted: int) -> Piece:
-        return Piece(self.slot, start, ids, wanted, self.type_ids(start, start + len(ids)))
+        type_ids = self.type_ids(start, start + len(ids))
+        return Piece(self.slot, start, ids, wanted, type_ids, None if start else self.encoder_ids)
 
     def next_piece(self, most: int) -> Piece:
         ids = self.tokens[self.cached : self.cached + most]
@@ -70,7 +115,7 @@ class Continuation:
         return known + [prompt[-1] if reply is None else reply] * (end - start - len(known))
 
     def advance(self, piece: Piece, rows: Sequence[Logits]) -> None:
-        """Takes the runner's answer. A drafted token is kept only if it is drawn here too."""
+        """Takes the runner's answer. A speculative token is kept only if it is drawn here too."""
         self.cached += len(piece.ids) - len(rows)
         for logits in rows:
             self.cached += 1
@@ -89,9 +134,10 @@ class Continuation:
                 return
 
     def report(self) -> None:
-        if self.finish_reason or (self._stream and self._unsent):
+        if self.finish_reason or (self.stream and self._unsent):
             tokens, prompt = tuple(self._unsent), tuple(self._unsent_prompt)
             delta = Delta(self._index, self._unsent_text, tokens, self.finish_reason, prompt)
+            self._sent_text += self._unsent_text
             self._unsent_text, self._unsent, self._unsent_prompt = "", [], []
             self.job.deliver(delta)
 
@@ -102,12 +148,19 @@ class Continuation:
         self.tokens.append(token.id)
         self._unsent.append(token)
         if token.id in self.endings:
-            self._finish("end_of_text")
+            forced = not self.room and token.id == self.request.sampling.forced_eos_token_id
+            self._finish("length" if forced else "end_of_text")
             return
         self._unsent_text += self._text.push(token.id)
         if self._text.stopped or not self.room:
             self._finish("length")
+        elif self._grammar and not self.endings and self._grammar.is_exhausted(self.tokens):
+            self._finish("end_of_text")
 
     def _finish(self, reason: FinishReason) -> None:
         self._unsent_text += self._text.finish()
         self.finish_reason = "stop" if self._text.stopped else reason
+        # Callers rely on a finished reply fitting its grammar, and a stop string can cut it short.
+        text = self._sent_text + self._unsent_text
+        if self._grammar and self._text.stopped and not self._grammar.accepts(text):
+            self.finish_reason = "length"

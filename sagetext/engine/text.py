@@ -7,25 +7,38 @@ from tokenizers import Tokenizer
 # What a decoder makes of the first bytes of a character.
 _UNFINISHED = "\ufffd"
 _CONTEXT_TOKENS = 8
+# Surrogates, which decoded text never holds.
+_MARKERS = range(0xD800, 0xE000)
 
 
 class TextStream:
     """Holds back half a character, and any text that may yet become a stop string."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop_strings: Sequence[str] = ()
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        stop_strings: Sequence[str] = (),
+        *,
+        skip_special_tokens: bool = True,
     ) -> None:
+        """With no `prompt_ids`, the text is what the new tokens decode to on their own."""
         self.stopped = False
         self._tokenizer = tokenizer
         self._stop_strings = [stop for stop in stop_strings if stop]
+        self._skip_special_tokens = skip_special_tokens
+        self._markers = self._mark_hidden_stops() if skip_special_tokens and stop_strings else {}
         self._held = ""
         # SentencePiece drops a leading space, so new tokens are decoded behind some old ones.
         tails = (list(prompt_ids[-count:]) for count in range(1, _CONTEXT_TOKENS + 1))
         self._old = next((tail for tail in tails if self._ends_whole(tail)), [])
         self._new: list[int] = []
         self._taken = len(self._decode(self._old))
+        self.starts_text = not self._old
 
     def push(self, token: int) -> str:
+        if token in self._markers:
+            return self._release(self._markers[token])
         self._new.append(token)
         text = self._decode(self._old + self._new)
         settled = text.rstrip(_UNFINISHED)
@@ -40,7 +53,27 @@ class TextStream:
         """Whatever is still held, now that nothing will follow it."""
         if self.stopped:
             return ""
-        return self._release(self._decode(self._old + self._new)[self._taken :]) + self._held
+        last = self._release(self._decode(self._old + self._new)[self._taken :])
+        return last + self._visible(self._held)
+
+    def _mark_hidden_stops(self) -> dict[int, str]:
+        """Lets a stop string match a special token that is left out of the text.
+
+        Such a token goes through the search as one marker character, which is never given out.
+        """
+        markers: dict[int, str] = {}
+        marked = self._stop_strings
+        for id_, token in self._tokenizer.get_added_tokens_decoder().items():
+            if token.special and any(token.content in stop for stop in marked):
+                markers[id_] = marker = chr(_MARKERS[len(markers)])
+                marked = [stop.replace(token.content, marker) for stop in marked]
+        self._stop_strings = list({*self._stop_strings, *marked})
+        return markers
+
+    def _visible(self, text: str) -> str:
+        for marker in self._markers.values():
+            text = text.replace(marker, "")
+        return text
 
     def _release(self, fresh: str) -> str:
         text = self._held + fresh
@@ -50,10 +83,10 @@ class TextStream:
         if found:
             # The first to be complete wins, so the cut does not depend on where tokens begin.
             self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
+            return self._visible(text[: min(found)[1]])
         safe = next((at for at in range(len(text)) if self._may_stop(text[at:])), len(text))
         self._held = text[safe:]
-        return text[:safe]
+        return self._visible(text[:safe])
 
     def _may_stop(self, tail: str) -> bool:
         return any(stop.startswith(tail) for stop in self._stop_strings)
@@ -62,4 +95,4 @@ class TextStream:
         return self._decode(ids)[-1:] not in ("", _UNFINISHED)
 
     def _decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+        return str(self._tokenizer.decode(ids, skip_special_tokens=self._skip_special_tokens))

@@ -5,8 +5,11 @@ import queue
 import torch
 from transformers import AutoModelForCausalLM
 
-from sagetext.engine.requests import Delta, GenerationRequest, Sampling
+from sagetext.engine.engine import Engine
+from sagetext.engine.prepare import prepare_cached
+from sagetext.engine.requests import Delta, EngineOptions, GenerationRequest, Sampling
 from sagetext.engine.runner import WholeLogits
+from sagetext.models.folder import check_folder
 
 GREEDY = Sampling(temperature=0)
 NEAR_TIE = 0.001
@@ -18,6 +21,11 @@ class Unlisted(WholeLogits):
 
     def shortlist_size(self, best):
         return None
+
+
+def load_engine(folder, runner="auto", **options):
+    ready = prepare_cached(check_folder(folder), precision="exact", runner=runner)
+    return Engine.load(ready.folder, EngineOptions(threads=1, spin=False, **options))
 
 
 def ask(engine, prompt, length, sampling=GREEDY, **more):
@@ -54,9 +62,9 @@ class Caller:
         return [token.id for one in self.deltas if one.index == index for token in one.tokens]
 
 
-def together(engine, requests):
+def together(engine, requests, stream=False):
     """Each request's new tokens, from one job, so that they surely share their steps."""
-    caller = Caller(engine, *requests)
+    caller = Caller(engine, *requests, stream=stream)
     assert caller.ending() is None
     return [caller.ids(index) for index in range(sum(one.sequences for one in requests))]
 

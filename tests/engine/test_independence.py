@@ -6,10 +6,12 @@ from dataclasses import replace
 import pytest
 
 from sagetext.engine.requests import EngineOptions, Sampling
+from sagetext.engine.rules.base import RuleContext
 from sagetext.engine.runner import Piece
 from sagetext.engine.sampler import Sampler
 from sagetext.engine.tuned.runner import TunedRunner
 from tests.engine.calls import GREEDY, Caller, Unlisted, ask, ids_of, together
+from tests.fixtures.engine import GPT2_VOCABULARY
 
 LENGTH = 20
 CASES = [
@@ -19,6 +21,8 @@ CASES = [
     ("A retired pilot", Sampling(0.8, top_p=0.9, seed=3)),
     ("Our neighbour", Sampling(1, seed=4)),
     ("She said", Sampling(0, presence_penalty=1, frequency_penalty=1, logit_bias={11: 2})),
+    ("Yes yes yes yes", Sampling(0, no_repeat_ngram_size=2, bad_words_ids=((13,), (11, 290)))),
+    ("The recipe", Sampling(1, min_p=0.1, typical_p=0.9, suppress_tokens=(329, 318), seed=5)),
 ]
 
 
@@ -28,7 +32,11 @@ def plain(prepared_gpt2):
     runner = TunedRunner(prepared_gpt2, "exact", EngineOptions(max_batch_size=1, spin=False))
 
     def generate(request, sibling=0):
-        sampler, tokens, start = Sampler(request, sibling, ()), list(request.prompt_ids), 0
+        tokens, start = list(request.prompt_ids), 0
+        context = RuleContext(
+            request.sampling, GPT2_VOCABULARY, len(tokens), request.max_new_tokens
+        )
+        sampler = Sampler(context, sibling)
         for _ in range(request.max_new_tokens):
             ((logits,),) = runner.run([Piece(0, start, tokens[start:])])
             start = len(tokens)

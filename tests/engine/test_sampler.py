@@ -1,7 +1,7 @@
 """The sampler, against transformers' logits processors."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -10,7 +10,8 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sagetext.engine.requests import GenerationRequest, Sampling
+from sagetext.engine.requests import Sampling
+from sagetext.engine.rules.base import RuleContext
 from sagetext.engine.runner import WholeLogits
 from sagetext.engine.sampler import Sampler, top_ids
 from tests.engine.calls import Unlisted
@@ -27,6 +28,10 @@ rules = st.builds(
     repetition_penalty=st.sampled_from([0.5, 1.0, 1.2, 10.0]),
     logit_bias=st.dictionaries(st.integers(1, 20), st.sampled_from([-100.0, -1.0, 9.0])),
     seed=st.integers(0, 2**64 - 1),
+    min_p=st.sampled_from([0, 0, 0.05, 1]),
+    typical_p=st.sampled_from([1, 1, 0.2, 0.95]),
+    no_repeat_ngram_size=st.integers(0, 2),
+    suppress_tokens=st.sampled_from([(), (END, 3), tuple(range(2500))]),
 )
 
 
@@ -51,8 +56,7 @@ class Estimated:
 
 
 def sampler_for(sampling, shortest=0, sibling=0):
-    request = GenerationRequest((1,) * PROMPT, 10, sampling, min_new_tokens=shortest)
-    return Sampler(request, sibling, [END])
+    return Sampler(RuleContext(sampling, VOCABULARY, PROMPT, 10, shortest, [END], [END]), sibling)
 
 
 def situation(seed):
@@ -66,13 +70,18 @@ def situation(seed):
 
 def transformers_probabilities(sampling, shortest, scores, tokens):
     biases = [[[token], bias] for token, bias in sampling.logit_bias.items()]
+    ngram, typical_p = sampling.no_repeat_ngram_size, sampling.typical_p
     steps = [
         *([transformers.SequenceBiasLogitsProcessor(biases)] if biases else []),
         transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty),
+        *([transformers.NoRepeatNGramLogitsProcessor(ngram)] if ngram else []),
+        transformers.SuppressTokensLogitsProcessor(sampling.suppress_tokens),
         transformers.MinNewTokensLengthLogitsProcessor(PROMPT, shortest, END),
         transformers.TemperatureLogitsWarper(sampling.temperature),
         *([transformers.TopKLogitsWarper(sampling.top_k)] if sampling.top_k else []),
         *([transformers.TopPLogitsWarper(sampling.top_p)] if sampling.top_p < 1 else []),
+        transformers.MinPLogitsWarper(sampling.min_p),
+        *([transformers.TypicalLogitsWarper(typical_p)] if typical_p < 1 else []),
     ]
     processed = torch.tensor(scores[None], dtype=torch.float64)
     for step in steps:
@@ -80,7 +89,7 @@ def transformers_probabilities(sampling, shortest, scores, tokens):
     return processed[0].softmax(0).numpy()
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(rules, st.sampled_from([0, 3, 4]), st.integers(0, 1000))
 def test_the_distribution_is_transformers_and_a_shortlist_draws_the_same(sampling, shortest, seed):
     scores, tokens = situation(seed)
@@ -129,6 +138,7 @@ def test_openais_penalties_count_the_new_tokens_alone():
         Sampling(1e-300),
         Sampling(1e300, top_k=3),
         Sampling(top_p=0),
+        Sampling(1e-308, min_p=1e-300, typical_p=1e-300),
         Sampling(repetition_penalty=1e300),
         Sampling(repetition_penalty=1e-300, top_p=0.5),
         Sampling(logit_bias={5: 1e300, 6: -1e300}),
@@ -140,6 +150,23 @@ def test_extreme_rules_still_draw_the_token_they_imply(sampling):
     drawn = sampler_for(sampling).choose(Estimated(scores), [2] * PROMPT)
     allowed = {5} if sampling.logit_bias else {1, 5, 6} if sampling.top_k else {1}
     assert drawn in allowed | ({2} if sampling.repetition_penalty < 1 else set())
+
+
+@pytest.mark.parametrize("sampling", [Sampling(0), Sampling(1, top_k=5), Sampling(0.01)])
+def test_a_shortlist_grows_where_the_allowed_tokens_are_closer_than_its_errors(sampling):
+    for seed in range(1, 30):
+        scores = np.random.default_rng(seed).normal(0, 0.01, VOCABULARY).astype(np.float32)
+        scores[:100] += 10
+        sampler = sampler_for(replace(sampling, seed=seed, suppress_tokens=tuple(range(100))))
+        expected = sampler.choose(Unlisted(scores), [1] * PROMPT)
+        assert sampler.choose(Estimated(scores), [1] * PROMPT) == expected >= 100
+
+
+def test_a_ban_that_would_leave_no_token_gives_way():
+    sampling = Sampling(0, suppress_tokens=tuple(range(2, VOCABULARY)), no_repeat_ngram_size=1)
+    logits = WholeLogits(np.arange(VOCABULARY, dtype=np.float32))
+    assert sampler_for(sampling).choose(logits, [1, 1, 1, 1]) == 0
+    assert sampler_for(sampling).choose(logits, [1, 1, 1, 0]) == 1
 
 
 def test_scores_that_are_not_numbers_are_an_error():

@@ -160,6 +160,13 @@ def test_an_empty_prompt_starts_a_document_and_no_stream_is_one_piece(scripted_e
         ([1], 1, {"sampling": Sampling(-1)}, "temperature"),
         ([1], 1, {"sampling": Sampling(math.nan)}, "temperature"),
         ([1], 1, {"sampling": Sampling(logit_bias={-1: 1})}, "id -1"),
+        ([1], 1, {"sampling": Sampling(top_p=2)}, "top_p"),
+        ([1], 1, {"sampling": Sampling(min_p=-0.1)}, "min_p"),
+        ([1], 1, {"sampling": Sampling(typical_p=0)}, "typical_p"),
+        ([1], 1, {"sampling": Sampling(no_repeat_ngram_size=-1)}, "no_repeat_ngram_size"),
+        ([1], 1, {"sampling": Sampling(bad_words_ids=((),))}, "bad_words_ids"),
+        ([1], 1, {"sampling": Sampling(bad_words_ids=((1, 50257),))}, "50257 in bad_words_ids"),
+        ([1], 1, {"sampling": Sampling(forced_eos_token_id=50257)}, "in forced_eos_token_id"),
     ],
 )
 def test_a_request_past_a_limit_never_reaches_the_model(

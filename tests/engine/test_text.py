@@ -26,6 +26,10 @@ def pieces(ids, stops=(), prompt=(464,), tokenizer=None):
     return [*given_out, stream.finish()], stream.stopped
 
 
+def encode(text):
+    return gpt2_tokenizer().encode(text).ids
+
+
 def cut_at_a_stop(text, stops):
     """Reads a character at a time, as a person would."""
     for end in range(len(text) + 1):
@@ -65,6 +69,43 @@ def test_sentencepiece_keeps_its_spaces_and_joins_its_bytes(prompt, text):
     )
     new, old = tokenizer.encode(text).ids, tokenizer.encode(prompt).ids
     assert "".join(pieces(new, prompt=old, tokenizer=tokenizer)[0]) == text
+
+
+@pytest.mark.parametrize("skip", [True, False])
+@pytest.mark.parametrize(
+    ("stop", "before"),
+    [("<|endoftext|>", "a b"), (" b<|endoftext|> c", "a"), ("<|endoftext|> x", None)],
+)
+def test_a_special_token_can_be_a_stop_string_shown_or_not(scripted_engine, skip, stop, before):
+    ids = gpt2_tokenizer().encode("a b<|endoftext|> c").ids
+    engine = scripted_engine(ids)
+    request = ask(engine, [1], 4, stop_strings=(stop,), ignore_eos=True, skip_special_tokens=skip)
+    (completion,) = engine.generate(request)
+    whole = gpt2_tokenizer().decode(ids, skip_special_tokens=skip)
+    expected = (before, "stop") if before else (whole, "length")
+    assert (completion.text, completion.finish_reason) == expected
+
+
+def test_a_hidden_token_matches_only_a_stop_string_that_holds_all_of_it():
+    assert pieces([64, END_OF_TEXT, 65], ["end", "<"]) == (["a", "", "b", ""], False)
+    spelled_out = [token for part in ["a<|", "endoftext|>b"] for token in encode(part)]
+    assert "".join(pieces(spelled_out, ["<|endoftext|>"])[0]) == "a"
+
+
+@seeded
+@given(
+    st.sampled_from([decoders.Metaspace(), decoders.WordPiece(), decoders.BPEDecoder()]),
+    st.lists(st.integers(0, 8)),
+    st.booleans(),
+)
+def test_a_text_that_starts_afresh_is_what_its_ids_decode_to(decoder, ids, skip):
+    vocabulary = ["▁", "▁a", "a", "##b", ".", "n't", "a</w>", "▁▁"]
+    tokenizer = Tokenizer(models.WordLevel({token: n for n, token in enumerate(vocabulary)}))
+    tokenizer.add_special_tokens(["<sep>"])
+    tokenizer.decoder = decoder
+    stream = TextStream(tokenizer, (), skip_special_tokens=skip)
+    text = "".join(map(stream.push, ids)) + stream.finish()
+    assert text == tokenizer.decode(ids, skip_special_tokens=skip)
 
 
 def test_an_emoji_comes_whole_and_half_of_one_is_marked():

@@ -17,7 +17,7 @@ class Guess(NamedTuple):
     chance: float
 
 
-class Repeats:
+class PromptLookup:
     """Learns how far one sequence's repeats can be trusted."""
 
     def __init__(self, *, greedy: bool) -> None:

@@ -6,13 +6,13 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from sagetext.engine import drafting
-from sagetext.engine.drafting import MOST_DRAFTS, Drafting, best_length
+from sagetext.engine import speculation
 from sagetext.engine.engine import Engine
-from sagetext.engine.repeats import Repeats, longest_match
+from sagetext.engine.prompt_lookup import PromptLookup, longest_match
 from sagetext.engine.requests import EngineOptions
+from sagetext.engine.speculation import MOST_DRAFTS, Speculator, best_length
 from sagetext.engine.tuned.layout import PADDING
-from tests.engine.calls import Unlisted, ask, ids_of, together
+from tests.engine.calls import Caller, Unlisted, ask, ids_of, together
 
 VOCABULARY = 1000
 
@@ -49,11 +49,11 @@ def counting(token):
 @pytest.fixture
 def engine_over(scripted_engine, monkeypatch):
     # These runners take no time, so their timings would mean nothing.
-    monkeypatch.setattr(drafting, "_TIMINGS_NEEDED", 10**9)
+    monkeypatch.setattr(speculation, "_TIMINGS_NEEDED", 10**9)
     like = scripted_engine([])
 
     def make(runner, drafter=None):
-        drafts = Drafting(0.1, drafter, agreement=0.98)
+        drafts = Speculator(0.1, drafter, agreement=0.98)
         return closing(Engine(runner, like.tokenizer, like.info, EngineOptions(), drafts))
 
     return make
@@ -77,6 +77,15 @@ def test_a_bad_drafter_changes_no_text_and_is_soon_left_out(engine_over, drafter
         assert ids_of(engine.generate(ask(engine, [0], 100))[0]) == list(range(1, 101))
     assert runner.steps[-70:] == [[1]] * 70
     assert len(drafter.steps) < 80
+
+
+@pytest.mark.parametrize("rule", [counting, lambda token: (token + 1) % 5])
+def test_a_stream_comes_in_pieces_of_at_most_four_tokens(engine_over, rule):
+    with engine_over(Follower(rule), Follower(rule)) as engine:
+        caller = Caller(engine, ask(engine, [0], 60))
+        assert caller.ending() is None
+        assert caller.ids() == ids_of(engine.generate(ask(engine, [0], 60))[0])
+    assert max(len(delta.tokens) for delta in caller.deltas) == 4
 
 
 def test_drafting_pauses_at_a_close_call(engine_over):
@@ -105,7 +114,7 @@ def test_a_loop_is_drafted_for_nothing_even_in_a_batch(engine_over):
 
 
 def test_repeats_that_keep_failing_lose_trust():
-    repeats, tokens = Repeats(greedy=True), [1, 2, 3, 4, 1, 2]
+    repeats, tokens = PromptLookup(greedy=True), [1, 2, 3, 4, 1, 2]
     first = repeats.guess(tokens, 6)
     assert [guess.token for guess in first] == [3, 4, 1, 2, 3, 4]
     for _ in range(10):

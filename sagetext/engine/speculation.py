@@ -11,12 +11,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from sagetext.engine.repeats import Guess, Repeats
-from sagetext.engine.runner import Drafter
+from sagetext.engine.prompt_lookup import Guess, PromptLookup
+from sagetext.engine.requests import EngineError
+from sagetext.engine.runner import DraftModel
 from sagetext.engine.sequence import Continuation
 
 # In one step, over all sequences, so that no caller waits long for others' guesses.
 MOST_DRAFTS = 23
+# With the token that the model draws itself, a piece of a stream then holds at most four.
+_MOST_STREAMED_DRAFTS = 3
 _UNTIMED_DRAFT_COST = 0.45
 _TIMINGS_NEEDED = 32
 # A sequence starts as if this many of the drafter's tokens had been checked, and one refused.
@@ -32,9 +35,9 @@ _log = logging.getLogger(__name__)
 class _Record:
     """One sequence's drafts: those being checked, and how earlier ones fared."""
 
-    repeats: Repeats
+    lookup: PromptLookup
     drafted: list[int] = field(default_factory=list)
-    repeated: list[Guess] = field(default_factory=list)
+    looked_up: list[Guess] = field(default_factory=list)
     # The drafts that the drafter was sure of, which alone count for or against it.
     confident: int = 0
     checked: float = _PRIOR_DRAFTS
@@ -46,8 +49,8 @@ class _Record:
             self.checked = self.checked * _MEMORY + min(accepted, self.confident) + refused
             self.refused = self.refused * _MEMORY + refused
         if accepted >= len(self.drafted):
-            self.repeats.learn(self.repeated, accepted - len(self.drafted))
-        self.drafted, self.repeated, self.confident = [], [], 0
+            self.lookup.learn(self.looked_up, accepted - len(self.drafted))
+        self.drafted, self.looked_up, self.confident = [], [], 0
 
 
 @dataclass
@@ -63,9 +66,9 @@ class _Timings:
         return self.draft / self.step if self.drafts >= _TIMINGS_NEEDED else _UNTIMED_DRAFT_COST
 
 
-class Drafting:
+class Speculator:
     def __init__(
-        self, row_cost: float, drafter: Drafter | None = None, agreement: float = 1.0
+        self, row_cost: float, drafter: DraftModel | None = None, agreement: float = 1.0
     ) -> None:
         """`agreement` is how often the drafter chooses the runner's token."""
         self._row_cost = row_cost
@@ -82,18 +85,21 @@ class Drafting:
         if self._drafter and len(sequences) == 1:
             try:
                 self._draft(self._drafter, sequences[0], interrupted)
+            except EngineError:
+                # The sequence's own grammar failed, which the check of its tokens will report.
+                pass
             except Exception:
                 _log.exception("The drafter failed. Texts are the same without it, but slower.")
                 self._drafter = None
         if not any(record.drafted for record in records.values()):
             guesses = [
-                record.repeats.guess(sequence.tokens, min(MOST_DRAFTS, sequence.room - 1))
+                record.lookup.guess(sequence.tokens, _most_guesses(sequence))
                 for sequence, record in records.items()
             ]
             for record, kept in zip(records.values(), self._worthwhile(guesses), strict=True):
-                record.repeated = kept
+                record.looked_up = kept
         return {
-            sequence: record.drafted + [guess.token for guess in record.repeated]
+            sequence: record.drafted + [guess.token for guess in record.looked_up]
             for sequence, record in records.items()
         }
 
@@ -106,24 +112,24 @@ class Drafting:
 
     def _record(self, sequence: Continuation) -> _Record:
         if sequence not in self._records:
-            self._records[sequence] = _Record(Repeats(greedy=sequence.request.sampling.greedy))
+            self._records[sequence] = _Record(PromptLookup(greedy=sequence.request.sampling.greedy))
         return self._records[sequence]
 
     def _draft(
-        self, drafter: Drafter, sequence: Continuation, interrupted: Callable[[], bool]
+        self, drafter: DraftModel, sequence: Continuation, interrupted: Callable[[], bool]
     ) -> None:
         record, timings = self._records[sequence], self._timings
         length = best_length(
             1 - record.refused / record.checked, timings.draft_cost, self._row_cost
         )
         tokens = list(sequence.tokens)
-        most = min(MOST_DRAFTS, sequence.room - 1)
+        most = _most_guesses(sequence)
         while len(record.drafted) < min(length, most) and not interrupted():
-            (repeated,) = self._worthwhile(
-                [record.repeats.guess(tokens, most - len(record.drafted))]
+            (looked_up,) = self._worthwhile(
+                [record.lookup.guess(tokens, most - len(record.drafted))]
             )
-            if sum(guess.chance for guess in repeated) * timings.draft_cost >= 1:
-                record.repeated = repeated
+            if sum(guess.chance for guess in looked_up) * timings.draft_cost >= 1:
+                record.looked_up = looked_up
                 return
             started = time.perf_counter()
             logits = drafter.draft(sequence.piece(len(tokens) - 1, tokens[-1:], 1))
@@ -150,6 +156,10 @@ class Drafting:
             tokens, cost = tokens + chance, cost + self._row_cost
             counts[n] += 1
         return [each[:count] for each, count in zip(guesses, counts, strict=True)]
+
+
+def _most_guesses(sequence: Continuation) -> int:
+    return min(_MOST_STREAMED_DRAFTS if sequence.stream else MOST_DRAFTS, sequence.room - 1)
 
 
 def best_length(acceptance: float, draft_cost: float, row_cost: float) -> int:

@@ -29,7 +29,7 @@ class _Ratio:
         self.bottom = self.bottom * self.memory + bottom
 
 
-class Pace:
+class LoadShedder:
     def __init__(self) -> None:
         self._seconds_a_token = _Ratio(memory=0.99)
         # Callers often allow far more tokens than the model goes on for.
