@@ -1,6 +1,7 @@
 """The models under test, fetched and prepared as `sagetext prepare` does it."""
 
 import functools
+import json
 from pathlib import Path
 
 from sagetext.cli.terminal import say
@@ -12,6 +13,7 @@ from sagetext.models.source import parse_source
 
 GPT2 = "openai-community/gpt2"
 GPT_NEO = "EleutherAI/gpt-neo-125m"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @functools.cache
@@ -22,3 +24,10 @@ def checkpoint(model: str) -> ModelFiles:
 @functools.cache
 def prepared(model: str, precision: Precision) -> Path:
     return prepare_cached(checkpoint(model), precision=precision, progress=say).folder
+
+
+def json_prompt(model: str, schema: object) -> str:
+    question = f"Give an example in JSON that fits this schema: {json.dumps(schema)}"
+    if model == SMOLLM2:
+        return f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+    return f"{question}\n\nExample:\n"

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Self
 from tokenizers import Tokenizer
 
 from sagetext.contract.errors import SagetextError
+from sagetext.engine.grammar import Constraint
 from sagetext.engine.job import Job, Listener
 from sagetext.engine.limits import ModelInfo, checked
 from sagetext.engine.prepared import TOKENIZER, PreparedModel
@@ -31,7 +32,8 @@ from sagetext.engine.sequence import Continuation, LoadedModel
 from sagetext.engine.speculation import Speculator
 
 if TYPE_CHECKING:
-    from sagetext.engine.grammar.matching import Matchers
+    from sagetext.engine.grammar.compiler import Compiler
+    from sagetext.engine.grammar.matching import Grammar, Matchers
 
 __all__ = ["Completion", "Engine", "EngineStats", "Job", "ModelInfo"]
 
@@ -64,6 +66,7 @@ class Engine:
         self.info = info
         unused_ids = [id_ for id_ in range(info.vocab_size) if tokenizer.id_to_token(id_) is None]
         self._model = LoadedModel(info, tokenizer, unused_ids)
+        self._compiler: Compiler | None = None
         self._runner = runner
         self._scheduler = Scheduler(runner, info.precision, speculator)
         default_queue = _QUEUED_BATCHES * runner.slots
@@ -100,6 +103,17 @@ class Engine:
     @property
     def healthy(self) -> bool:
         return self._open
+
+    def compile(self, constraint: Constraint) -> "Grammar":
+        """For `GenerationRequest.grammar`. Raises `InvalidRequestError` if it cannot be enforced.
+
+        Any thread may call it. It blocks, for seconds at worst, unless the constraint is cached.
+        """
+        from sagetext.engine.grammar.compiler import Compiler
+
+        with self._changed:
+            compiler = self._compiler = self._compiler or Compiler(self.tokenizer)
+        return compiler.compile(constraint)
 
     def submit(
         self, requests: Sequence[GenerationRequest], on_event: Listener, *, stream: bool = True

@@ -1,0 +1,81 @@
+"""What a reply must match, as a value that is cheap to make, compare and hash."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from sagetext.engine.grammar.schema import enforceable_schema
+from sagetext.engine.requests import InvalidRequestError
+
+MAX_CHARACTERS = 200_000
+MAX_GAP = 20
+
+Kind = Literal["schema", "regex", "list of choices", "grammar"]
+
+_JSON_OPTIONS = {
+    # Between two JSON tokens: nothing, a space, or a new line with its indentation. With no bound,
+    # a model that wants to say something else writes white space until it runs out of tokens.
+    "whitespace_pattern": rf"\x20|\n[\x20\t]{{0,{MAX_GAP}}}",
+    # With \u escapes, a key could be written a second time in another spelling, with any value.
+    "json_allowed_escapes": 'nrbtf\\"',
+}
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """Each constructor raises `InvalidRequestError` for what it can already tell is wrong."""
+
+    kind: Kind
+    # A regex for that kind, Lark or GBNF for a grammar, and Lark for the others.
+    source: str
+
+    def __post_init__(self) -> None:
+        if len(self.source) > MAX_CHARACTERS:
+            raise InvalidRequestError(
+                f"The {self.kind} has {len(self.source):,} characters, and the limit is "
+                f"{MAX_CHARACTERS:,}. Make it smaller."
+            )
+        try:
+            self.source.encode()
+        except UnicodeEncodeError:
+            raise InvalidRequestError(
+                f"The {self.kind} holds half of a surrogate pair, which is not text. Remove it."
+            ) from None
+
+    @classmethod
+    def json_schema(cls, schema: Mapping[str, Any]) -> Self:
+        return cls("schema", f"start: {lark_json(schema)}")
+
+    @classmethod
+    def regex(cls, pattern: str) -> Self:
+        """The whole reply must match. The syntax is that of Rust's regex crate."""
+        return cls("regex", pattern)
+
+    @classmethod
+    def choices(cls, choices: Sequence[str]) -> Self:
+        if not choices:
+            raise InvalidRequestError("The list of choices is empty. Give at least one.")
+        return cls(
+            "list of choices", f"start: CHOICE\nCHOICE: {' | '.join(map(lark_text, choices))}"
+        )
+
+    @classmethod
+    def grammar(cls, text: str) -> Self:
+        """llguidance's Lark, in which a special token is written as itself, or llama.cpp's GBNF."""
+        return cls("grammar", text)
+
+
+def lark_json(schema: Mapping[str, Any]) -> str:
+    """The Lark expression for a value that fits `schema`, checked as `json_schema` checks it."""
+    checked = enforceable_schema(schema) | {"x-guidance": _JSON_OPTIONS}
+    try:
+        text = json.dumps(checked, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except ValueError:
+        raise InvalidRequestError("The schema holds NaN or Infinity, which JSON lacks.") from None
+    return f"%json {text}"
+
+
+def lark_text(text: str) -> str:
+    """The Lark expression for exactly this text."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
