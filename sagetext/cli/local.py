@@ -1,17 +1,20 @@
 """`sagetext local`."""
 
 import json
+import os
 import shlex
 import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sagetext.catalog.backends import capabilities
 from sagetext.cli.options import Context, Json, Model, Port, Precision, read_settings
 from sagetext.cli.signals import stop_on_signals, unwind_on_signals
 from sagetext.cli.terminal import say
 from sagetext.contract.deadlines import BUFFERED_GATEWAY_LIMIT
 from sagetext.contract.errors import SagetextError
+from sagetext.contract.logs import FORMAT_VARIABLE
 from sagetext.contract.variables import ProxyVariable
 
 if TYPE_CHECKING:
@@ -28,7 +31,8 @@ def local(
 ) -> None:
     """Serve the stage URL on this machine, through the real Lambda code. Needs no AWS account.
 
-    The first line on stdout is the URL, and comes once the model is ready.
+    The first line on stdout is the URL, and comes once the model is ready. Each request is logged
+    on stderr. Set SAGETEXT_LOG_FORMAT=json for the lines that CloudWatch would get.
 
     Example: sagetext local --port 8000 -c streaming=true
     """
@@ -38,6 +42,7 @@ def local(
 
     settings = read_settings(context, model=model, precision=precision)
     _check(settings, api_key)
+    os.environ.setdefault(FORMAT_VARIABLE, "text")
     # Made first, so that a port in use is reported before a long download.
     stack = LocalStack(
         lambda: server.url,
@@ -72,7 +77,7 @@ def local(
 def _check(settings: "Settings", api_key: str | None) -> None:
     if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
         raise SagetextError("--api-key must be ASCII, with no spaces, and cannot be empty.")
-    if settings.backend != "sagetext":
+    if not capabilities(settings.backend).own_server:
         say(f"The backend {settings.backend} runs only on AWS. Here, our own server stands in.")
     if not settings.streams and settings.timeout.total_seconds() > BUFFERED_GATEWAY_LIMIT:
         raise SagetextError(

@@ -12,6 +12,7 @@ from typing import Self
 import psutil
 
 from sagetext.contract.errors import SagetextError
+from sagetext.contract.logs import FORMAT_VARIABLE, LEVEL_VARIABLE
 from sagetext.local.container import answers_ping
 from sagetext.proxy.web import HOST
 
@@ -34,7 +35,10 @@ class SupervisedServer:
         stopping: threading.Event,
         report: Callable[[str], None],
     ) -> None:
-        self._environment = {**os.environ, **environment}
+        # The proxy logs each request too, so a person needs only the server's problems.
+        wants_json = os.environ.get(FORMAT_VARIABLE) == "json"
+        quiet = {} if wants_json else {FORMAT_VARIABLE: "text", LEVEL_VARIABLE: "WARNING"}
+        self._environment = {**quiet, **os.environ, **environment}
         self._stopping = stopping
         self._report = report
         self._process: subprocess.Popen[bytes] | None = None
@@ -56,9 +60,9 @@ class SupervisedServer:
             [*command, "--host", HOST, "--port", str(port)],
             env=self._environment,
             stdin=subprocess.PIPE,
-            # Our stdout is for the URL.
+            # This process's stdout holds only the URL.
             stdout=sys.stderr,
-            # Ctrl-C must reach only us, so that the server outlasts the requests in flight.
+            # Ctrl-C must not reach the server, which has to finish the open requests first.
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )

@@ -14,7 +14,7 @@ from sagetext.contract.errors import SagetextError
 from stacks.ci import add_ci
 from stacks.deployment import add_deployment
 from tests.fixtures.hub import GPT2, hub_folder
-from tests.fixtures.synthesis import ROOT, flatten, read_assembly
+from tests.fixtures.synthesis import ROOT, Template, flatten, read_assembly
 from tests.infra.matrix import SERVERLESS
 
 ACCOUNT = "123456789012"
@@ -79,12 +79,31 @@ def test_the_real_cli_writes_the_same_bytes_as_another_synthesis(tmp_path, synth
     assert run.returncode == 0, run.stderr
     assert "$0.056 an hour; at most $1.34 before it expires" in run.stderr
     assert "warning" not in run.stderr.lower()
+    assert "feature flag" not in run.stderr
 
     written = sorted(tmp_path.glob("*.template.json"))
     stacks = ("Api", "Endpoint", "Image", "Teardown")
     assert [path.name for path in written] == [f"demo-gpt2-{s}.template.json" for s in stacks]
     for path in written:
         assert path.read_bytes() == (synthesize().folder / path.name).read_bytes()
+
+
+def test_the_real_cli_applies_a_dotted_key_and_warns_of_an_unread_one(tmp_path):
+    options = ["-c", "keys.bob.daily_quota=5", "-c", "canary_percent=10"]
+    # With an existing endpoint there is no image to package, which makes this quicker.
+    run = cdk("synth", "--output", tmp_path, *options, "-c", "existing_endpoint=theirs")
+    assert run.returncode == 0, run.stderr
+    (warning,) = (line for line in run.stderr.splitlines() if line.startswith("warning: "))
+    assert "'canary_percent'" in warning
+    api = Template(json.loads((tmp_path / "demo-gpt2-Api.template.json").read_bytes()))
+    assert {"KeyIdDefault", "KeyIdBob"} <= api["Outputs"].keys()
+    quotas = [plan["Quota"] for plan in api.all("ApiGateway::UsagePlan") if "Quota" in plan]
+    assert quotas == [{"Limit": 5, "Period": "DAY"}]
+
+
+def test_the_app_is_short():
+    files = [ROOT / "app.py", *ROOT.glob("stacks/*.*")]
+    assert sum(len(path.read_text("utf-8").splitlines()) for path in files) < 200
 
 
 def test_a_bad_setting_stops_the_real_cli_with_one_line(tmp_path):
