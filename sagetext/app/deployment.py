@@ -17,6 +17,7 @@ from sagetext.app.checks import check_arn_regions, warn_of_blocked_expiry
 from sagetext.app.outdated import mark_configured
 from sagetext.app.pins import with_pinned_model
 from sagetext.app.stack import BaseStack
+from sagetext.catalog.backends import capabilities
 from sagetext.infra.hosting import Container
 from sagetext.infra.logs import encrypt_log_groups
 from sagetext.infra.target import EndpointTarget
@@ -71,7 +72,7 @@ def add_stacks(app: App, settings: Settings, stacks: Stacks) -> None:
             endpoint_name=settings.existing_endpoint,
             component_name=settings.existing_component,
             backend=settings.backend,
-            streams=(backend is None or backend.streams) and not settings.instance.serverless,
+            streams=capabilities(settings.backend).streams and not settings.instance.serverless,
         )
     else:
         target = _add_model_stacks(app, settings, stacks, backend)
@@ -94,7 +95,7 @@ def _put_in_order(app: App, settings: Settings) -> None:
 
 
 def _other_backend(settings: Settings) -> "Backend | None":
-    if settings.backend == "sagetext":
+    if capabilities(settings.backend).own_server:
         return None
     from sagetext.infra.backends import backend_for
 

@@ -2,6 +2,7 @@
 
 from aws_cdk import App
 
+from sagetext.catalog.backends import capabilities
 from sagetext.models.pins import needs_pin, pin_key, pinned
 from sagetext.models.source import parse_source
 from sagetext.settings import Settings
@@ -9,7 +10,7 @@ from sagetext.settings import Settings
 
 def with_pinned_model(app: App, settings: Settings) -> tuple[Settings, list[str]]:
     """The settings with the model's recorded pin, and a warning where there is none."""
-    if settings.prebuilt or settings.backend == "marketplace":
+    if settings.prebuilt or capabilities(settings.backend).includes_weights:
         # The weights come with the model package or the image.
         return settings, []
     source = parse_source(settings.model, settings.folder)

@@ -10,6 +10,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 
+from sagetext.catalog.backends import BACKENDS
 from sagetext.catalog.instances import Instance
 from sagetext.contract.deadlines import BUFFERED_GATEWAY_LIMIT
 from sagetext.contract.variables import ServerVariable
@@ -237,9 +238,10 @@ class Settings(_Table):
                 raise ValueError(f'{key} is only for a handler. Set handler = "file.py:Class".')
         if self.handler and self.task != "text-generation":
             raise ValueError("handler and task both decide what /predict does. Keep one of them.")
-        for key, backend in (("model_package", "marketplace"), ("triton_model", "triton")):
-            if getattr(self, key) and self.backend != backend:
-                raise ValueError(f'{key} is only for backend = "{backend}". Set that too.')
+        for backend, features in BACKENDS.items():
+            for key in features.own_settings:
+                if getattr(self, key) and self.backend != backend:
+                    raise ValueError(f'{key} is only for backend = "{backend}". Set that too.')
         if self.existing_component and not self.existing_endpoint:
             raise ValueError("existing_component needs the existing_endpoint that hosts it.")
         if (self.existing_endpoint or "").lower() == self.names.endpoint:
@@ -275,7 +277,7 @@ class Settings(_Table):
     @property
     def prebuilt(self) -> bool:
         """Whether `image` names an image of ours, which holds its own weights."""
-        return self.backend == "sagetext" and self.image not in ("codebuild", "docker")
+        return BACKENDS[self.backend].own_server and self.image not in ("codebuild", "docker")
 
     @property
     def streams(self) -> bool:
