@@ -1,18 +1,25 @@
-"""The app that `sagetext init` writes."""
+"""The files of the app that `sagetext init` writes."""
 
 import json
-from dataclasses import dataclass, field
+import re
+import tomllib
 from importlib import metadata
-from pathlib import Path
 
 from sagetext.contract.errors import SagetextError
-from sagetext.host.paths import APP_FILES
+from sagetext.host.paths import APP_FILES, PACKAGE
+from sagetext.settings.file import FILE_NAME, load_settings
+from sagetext.settings.schema import SCHEMA_FILE, schema_text
+
+REQUIREMENTS = "requirements.txt"
+REQUIREMENTS_ADVICE = (
+    "# The workflows install this. Name a git URL or a wheel that they can reach.\n"
+)
 
 _COPIED = (
     "app.py",
     "cdk.json",
     "package.json",
-    "sagetext.toml",
+    FILE_NAME,
     "stacks/*.py",
     "stacks/*.js",
     ".github/workflows/*",
@@ -20,31 +27,33 @@ _COPIED = (
 _GITIGNORE = ".venv/\nnode_modules/\ncdk.out/\n__pycache__/\n"
 
 
-@dataclass
-class Written:
-    written: list[Path] = field(default_factory=list)
-    # Files that were there already, with other content.
-    kept: list[Path] = field(default_factory=list)
+def starter_files() -> dict[str, str]:
+    """Each file's text, by its path in the app, with forward slashes."""
+    copies = {
+        path.relative_to(APP_FILES).as_posix(): path.read_text("utf-8")
+        for pattern in _COPIED
+        for path in sorted(APP_FILES.glob(pattern))
+    }
+    return copies | {
+        "README.md": (PACKAGE / "starter" / "app_readme.md").read_text("utf-8"),
+        SCHEMA_FILE: schema_text(),
+        ".gitignore": _GITIGNORE,
+        REQUIREMENTS: requirement(_origin()),
+    }
 
 
-def write_starter(folder: Path) -> Written:
-    result = Written()
-    for name, content in _starter_files().items():
-        path = folder / name
+def with_name(settings_text: str, typed: str) -> str:
+    """The starter's settings under another name, which must suit each of its environments."""
+    name = load_settings(None, {"name": typed}).name
+    for environment in tomllib.loads(settings_text)["env"]:
         try:
-            if path.exists() or path.is_symlink():
-                if not path.is_file() or path.read_bytes() != content:
-                    result.kept.append(path)
-                continue
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("xb") as file:
-                file.write(content)
-        except OSError as error:
+            load_settings(None, {"name": f"{name}-{environment}"})
+        except SagetextError:
             raise SagetextError(
-                f"Cannot write {path}: {error.strerror}. Choose another folder."
+                f"--name {name} leaves no room for -{environment}, which [env.{environment}] adds "
+                "to it. A name has 40 characters at most, so choose a shorter one."
             ) from None
-        result.written.append(path)
-    return result
+    return re.sub(r"^name = .*", f'name = "{name}"', settings_text, count=1, flags=re.MULTILINE)
 
 
 def requirement(origin: str | None) -> str:
@@ -52,26 +61,13 @@ def requirement(origin: str | None) -> str:
 
     It is never the bare name, which in a registry may be a stranger's package.
     """
-    advice = "# The workflows install this. Name a git URL or a wheel that they can reach.\n"
     if not origin:
-        return f"{advice}# sagetext @ git+https://HOST/OWNER/sagetext@COMMIT\n"
+        return f"{REQUIREMENTS_ADVICE}# sagetext @ git+https://HOST/OWNER/sagetext@COMMIT\n"
     source = json.loads(origin)
     url = source["url"]
     if checkout := source.get("vcs_info"):
         url = f"{checkout['vcs']}+{url}@{checkout['commit_id']}"
-    return f"{advice}sagetext @ {url}\n"
-
-
-def _starter_files() -> dict[Path, bytes]:
-    copies = {
-        path.relative_to(APP_FILES): path.read_bytes()
-        for pattern in _COPIED
-        for path in sorted(APP_FILES.glob(pattern))
-    }
-    return copies | {
-        Path(".gitignore"): _GITIGNORE.encode(),
-        Path("requirements.txt"): requirement(_origin()).encode(),
-    }
+    return f"{REQUIREMENTS_ADVICE}sagetext @ {url}\n"
 
 
 def _origin() -> str | None:
