@@ -21,6 +21,7 @@ SERVERLESS_CONCURRENCY = (
 _CODES = {
     "ml.t2.medium for endpoint usage": "L-29C181D7",
     "ml.c6g.large for endpoint usage": "L-4E81EEAC",
+    "ml.m5.large for transform job usage": "L-236AE59F",
     ALL_INSTANCES: "L-7A3DF611",
     INSTANCES_PER_ENDPOINT: "L-ED8DEE9B",
     SERVERLESS_ENDPOINTS: "L-99AD19BF",

@@ -12,6 +12,7 @@ from sagetext.account.failures import noting
 from sagetext.account.pricing import find_price
 from sagetext.account.schedule import read_schedule
 from sagetext.account.session import Session
+from sagetext.account.transform_jobs import running_jobs
 from sagetext.lifecycle.expiry import describe_stacks
 from sagetext.lifecycle.names import Names
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 @dataclass
 class Item:
     region: str
-    # "deployment" for one of ours. Else "endpoint", "notebook" or "studio app".
+    # "deployment" for one of ours. Else "endpoint", "batch job", "notebook" or "studio app".
     kind: str
     name: str
     state: str
@@ -78,6 +79,8 @@ def _survey(session: Session) -> Survey:
         for name, endpoint in sorted((endpoints or {}).items())
         if endpoint.status != "Failed"
     ]
+    with noting(survey.unknown, f"Batch jobs in {region}"):
+        survey.items += _batch_jobs(session)
     with noting(survey.unknown, f"Notebooks in {region}"):
         survey.items += _notebooks(session)
     with noting(survey.unknown, f"Studio apps in {region}"):
@@ -100,6 +103,14 @@ def _priced(session: Session, kind: str, name: str, endpoint: Endpoint) -> Item:
     known = [price.hourly * count for price, count in prices if price]
     hourly = sum(known) if prices and len(known) == len(prices) else None
     return Item(session.region, kind, name, endpoint.status, endpoint.capacity, hourly)
+
+
+def _batch_jobs(session: Session) -> Iterator[Item]:
+    for job in running_jobs(session):
+        price = find_price(session, job.instance_type)
+        instances = {job.instance_type: job.instances}
+        hourly = price.hourly * job.instances if price else None
+        yield Item(session.region, "batch job", job.name, job.status, instances, hourly)
 
 
 def _notebooks(session: Session) -> Iterator[Item]:

@@ -7,11 +7,13 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import islice
 
+from sagetext.account.buckets import MAX_DELETIONS, delete_files, delete_objects
 from sagetext.account.deployment import first_failure
 from sagetext.account.endpoints import find_component, find_endpoint
 from sagetext.account.failures import AwsError, aws_errors, noting
 from sagetext.account.session import Session
 from sagetext.account.teardown_plan import Plan
+from sagetext.account.transform_jobs import delete_model, stop_job
 from sagetext.contract.errors import SagetextError
 from sagetext.lifecycle.expiry import describe_stack, in_progress
 from sagetext.lifecycle.names import Names
@@ -22,8 +24,6 @@ PATIENCE_SECONDS = 100 * 60
 _POLL_SECONDS = 5
 _ATTEMPTS = 3
 _BUSY = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting")
-# The most that one call to S3 deletes.
-_BATCH = 1000
 
 
 @aws_errors()
@@ -35,8 +35,10 @@ def tear_down(session: Session, plan: Plan, say: Callable[[str], None]) -> None:
         deletion = _Deletion(session, names, name, stack_id, say)
         if name == names.endpoint_stack:
             _delete_endpoint_stack(deletion, records)
-        else:
-            deletion.run()
+            continue
+        if name == names.image_stack:
+            _end_batch_jobs(session, plan, say)
+        deletion.run()
     if not plan.everything:
         return
     for group in list(plan.log_groups):
@@ -44,18 +46,22 @@ def tear_down(session: Session, plan: Plan, say: Callable[[str], None]) -> None:
             plan.log_groups.remove(group)
     uploads, plan.uploads = iter(plan.uploads), []
     with noting(plan.problems, f"Uploads in {plan.bucket}"):
-        while batch := list(islice(uploads, _BATCH)):
-            reply = session.s3.delete_objects(
-                Bucket=plan.bucket,
-                Delete={"Objects": batch, "Quiet": True},
-                ExpectedBucketOwner=session.account,
-            )
-            # S3 answers 200 even where it deleted nothing.
-            if refused := reply.get("Errors"):
-                raise AwsError(f"S3 kept {len(refused)} of them: {refused[0].get('Code')}.")
+        while batch := list(islice(uploads, MAX_DELETIONS)):
+            delete_objects(session, plan.bucket, batch)
             plan.uploads += batch
     with noting(plan.problems, f"The parameters under {names.parameter_prefix}"):
         records.clear()
+
+
+def _end_batch_jobs(session: Session, plan: Plan, say: Callable[[str], None]) -> None:
+    """They use the image stack's role and bucket, and CloudFormation deletes no full bucket."""
+    for job in plan.batch_jobs:
+        say(f"Stopping {job}...")
+        stop_job(session, job)
+    for model in plan.batch_models:
+        delete_model(session, model)
+    if plan.batch_bucket:
+        delete_files(session, plan.batch_bucket)
 
 
 def _delete_endpoint_stack(deletion: "_Deletion", records: Records) -> None:

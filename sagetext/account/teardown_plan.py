@@ -5,11 +5,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sagetext.account.bootstrap import app_qualifier, assets_bucket, deployed_qualifier
+from sagetext.account.buckets import list_files
 from sagetext.account.deployment import Stacks, find_stacks, stack_outputs, unprotect_command
 from sagetext.account.endpoints import find_endpoint
 from sagetext.account.failures import aws_errors, noting
 from sagetext.account.session import Session
+from sagetext.account.transform_jobs import job_models, running_jobs
 from sagetext.contract.errors import SagetextError
+from sagetext.lifecycle.batch_names import BatchOutput
 from sagetext.lifecycle.expiry import describe_stack
 from sagetext.lifecycle.names import Names, Output, upload_prefix
 
@@ -24,6 +27,11 @@ class Plan:
     # Each stack's id by its name, in the order of deletion.
     stacks: dict[str, str] = field(default_factory=dict)
     log_groups: list[str] = field(default_factory=list)
+    # What `sagetext batch --sagemaker` has running, or has left behind.
+    batch_jobs: list[str] = field(default_factory=list)
+    batch_models: list[str] = field(default_factory=list)
+    batch_bucket: str = ""
+    batch_files: int = 0
     bucket: str = ""
     # Every version, since the CDK's bucket keeps a deleted file, and bills for it.
     uploads: "list[ObjectIdentifierTypeDef]" = field(default_factory=list)
@@ -36,6 +44,12 @@ class Plan:
     @property
     def deletions(self) -> list[str]:
         lines = [f"the stack {name}" for name in self.stacks]
+        lines += [f"the running batch job {name}" for name in self.batch_jobs]
+        lines += [f"the batch job's model {name}" for name in self.batch_models]
+        if self.batch_files:
+            lines.append(
+                f"the batch jobs' files in s3://{self.batch_bucket} ({self.batch_files:,})"
+            )
         lines += [f"the log group {name}" for name in self.log_groups]
         if self.uploads:
             place = f"s3://{self.bucket}/{upload_prefix(self.name)}"
@@ -68,6 +82,7 @@ def plan_teardown(session: Session, name: str, *, everything: bool, folder: Path
                     "billing. To delete it: `aws sagemaker delete-endpoint --endpoint-name "
                     f"{names.endpoint} --region {session.region}`"
                 )
+    _add_batch_jobs(session, plan, stacks)
     if not everything:
         if kept := [stack for stack in rest if stack in stacks.ours]:
             plan.remains.append(
@@ -97,6 +112,27 @@ def _refuse_protected(session: Session, protected: list[str]) -> None:
             "Deploy with termination_protection = false, or for each stack run "
             f"{unprotect_command(session, protected[0])}."
         )
+
+
+def _add_batch_jobs(session: Session, plan: Plan, stacks: Stacks) -> None:
+    image_stack = stacks.ours.get(Names(plan.name).image_stack)
+    bucket = stack_outputs(image_stack).get(BatchOutput.BUCKET) if image_stack else None
+    if bucket is None:
+        return
+    with noting(plan.problems, "Batch jobs"):
+        jobs = [job.name for job in running_jobs(session, plan.name)]
+        if plan.everything:
+            plan.batch_jobs, plan.batch_models = jobs, job_models(session, plan.name)
+        else:
+            plan.remains += [
+                f"The batch job {job} bills until it ends. To stop it: `aws sagemaker "
+                f"stop-transform-job --transform-job-name {job} --region {session.region}`"
+                for job in jobs
+            ]
+    if plan.everything:
+        with noting(plan.problems, f"The files in {bucket}"):
+            plan.batch_files = sum(1 for _ in list_files(session, bucket))
+            plan.batch_bucket = bucket
 
 
 def _log_groups(session: Session, names: Names, endpoint_is_ours: bool) -> list[str]:

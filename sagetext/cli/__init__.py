@@ -1,8 +1,11 @@
 """The `sagetext` command. Each command imports its heavy parts as it runs, so help is quick."""
 
+import errno
 import gc
 import importlib
+import os
 import sys
+from typing import NoReturn
 
 import typer
 
@@ -19,6 +22,7 @@ COMMANDS = (
     "status",
     "generate",
     "chat",
+    "batch",
     "verify",
     "bench",
     "tune",
@@ -64,7 +68,35 @@ def main() -> None:
     # Only the chosen command is loaded: the image holds no dependency of the others.
     chosen = tuple(name for name in sys.argv[1:2] if name in COMMANDS)
     try:
-        build_app(chosen or COMMANDS)(prog_name="sagetext")
+        try:
+            build_app(chosen or COMMANDS)(prog_name="sagetext")
+        finally:
+            _flush_output()
     except SagetextError as error:
-        print(f"error: {error}", file=sys.stderr)
+        _fail(str(error))
+    except BrokenPipeError:
+        # The reader has all that it wants, as `head` has.
         sys.exit(1)
+    except OSError as error:
+        _fail(_explain(error))
+
+
+def _flush_output() -> None:
+    try:
+        if sys.stdout:
+            sys.stdout.flush()
+    except OSError:
+        # Python would try again as it exits, and print a traceback.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
+def _explain(error: OSError) -> str:
+    cause = str(error.strerror or error).rstrip(".")
+    fix = " Make room on that disk." if error.errno == errno.ENOSPC else ""
+    return f"Cannot use {error.filename}: {cause}.{fix}" if error.filename else f"{cause}.{fix}"
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(1)

@@ -138,12 +138,15 @@ def _show_account(session: "Session", now: datetime, as_json: bool) -> None:
         print_json(survey)
     else:
         heading = ("REGION", "KIND", "NAME", "STATE", "INSTANCES", "AN HOUR", "EXPIRES")
-        nothing = f"Found no deployment, endpoint or notebook in {len(survey.regions)} regions."
+        nothing = (
+            f"Found no deployment, endpoint, job or notebook in {len(survey.regions)} regions."
+        )
         show(columns([heading, *rows]) if rows else nothing)
         if rows:
             show(
                 "\nPrices are estimates. `sagetext teardown --name NAME --region REGION` deletes a "
-                "deployment's endpoint. sagetext never deletes the other kinds."
+                "deployment's endpoint, and with --all it stops the jobs named NAME-batch-... too. "
+                "sagetext never deletes anything else."
             )
         for part in survey.unknown:
             show(f"Unknown: {part}")

@@ -6,18 +6,20 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from sagetext.contract import attributes
 from sagetext.contract.bodies import check_size
 from sagetext.contract.deadlines import MAX_TIMEOUT, PLAIN_INVOCATION_LIMIT
 from sagetext.contract.errors import ApiError
+from sagetext.contract.transform import CONTENT_TYPE
 from sagetext.server.delivery import Delivery, hung_up
 from sagetext.server.exchange import Exchange
 from sagetext.server.metrics import Metrics
 from sagetext.server.routing import route_at
 from sagetext.server.service import Service
+from sagetext.server.transform import EXECUTION_PARAMETERS, Transformer
 
 # Requests whose bodies are being read or checked. The engine bounds the ones past that stage.
 MAX_ARRIVING = 256
@@ -28,9 +30,10 @@ _REQUEST_ID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
 
 
 class App:
-    """Answers 503 until `service` is set."""
+    """Answers 503 until `service` is set. `transform` is for a Batch Transform job's container."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, transform: bool = False) -> None:
+        self._transformer = Transformer() if transform else None
         self.service: Service | None = None
         self.draining = False
         self.metrics = Metrics()
@@ -44,6 +47,11 @@ class App:
         elif scope["path"] == "/metrics":
             text, content_type = self.metrics.exposition()
             await Response(text, media_type=content_type)(scope, receive, send)
+        elif self._transformer and scope["path"] == "/execution-parameters":
+            await JSONResponse(EXECUTION_PARAMETERS)(scope, receive, send)
+        elif self._transformer and scope["path"] == _INVOCATIONS:
+            response = await self._transform(self._transformer, Request(scope, receive))
+            await response(scope, receive, send)
         else:
             await self._answer(Request(scope, receive), send)
 
@@ -67,6 +75,14 @@ class App:
         except ApiError as error:
             return PlainTextResponse(error.message, error.status)
         return PlainTextResponse()
+
+    async def _transform(self, transformer: Transformer, request: Request) -> Response:
+        """SageMaker bounds the payload, and calls again after an error status."""
+        try:
+            replies = await transformer.answer(self._ready_service(), await request.body())
+        except ApiError as error:
+            return PlainTextResponse(error.message, error.status)
+        return Response(replies, media_type=CONTENT_TYPE)
 
     async def _answer(self, request: Request, send: Send) -> None:
         given = attributes.decode_attributes(request.headers.get(attributes.HEADER))

@@ -13,6 +13,7 @@ import uvicorn
 
 from sagetext.contract.errors import SagetextError
 from sagetext.contract.logs import log
+from sagetext.contract.transform import BATCH_VARIABLE
 from sagetext.server.app import App
 from sagetext.server.options import ServerOptions
 from sagetext.server.service import Service
@@ -27,8 +28,8 @@ _IDLE_CONNECTION_SECONDS = 3600
 class HttpServer:
     """Listens from the start, on a thread of its own, so that `/ping` answers during the load."""
 
-    def __init__(self, host: str, port: int) -> None:
-        self.app = App()
+    def __init__(self, host: str, port: int, *, transform: bool = False) -> None:
+        self.app = App(transform=transform)
         self._socket = _listen(host, port)
         address = f"[{host}]" if ":" in host else host
         self.url = f"http://{address}:{self._socket.getsockname()[1]}"
@@ -98,7 +99,8 @@ def serve(
 ) -> None:
     """Serve until SIGTERM or Ctrl-C, then finish the open requests. A second signal cuts them."""
     signals: list[int] = []
-    with HttpServer(host, port) as server:
+    transform = os.environ.get(BATCH_VARIABLE) == "true"
+    with HttpServer(host, port, transform=transform) as server:
 
         def on_signal(number: int, frame: object) -> None:
             signals.append(number)

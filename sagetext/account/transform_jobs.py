@@ -1,0 +1,99 @@
+"""Batch Transform jobs, and the models that a deployment's jobs leave behind."""
+
+import time
+from dataclasses import dataclass
+from typing import Final
+
+from botocore.exceptions import ClientError
+
+from sagetext.account.failures import error_code, error_message, one_line
+from sagetext.account.session import Session
+from sagetext.contract.errors import SagetextError
+from sagetext.lifecycle.batch_names import batch_prefix, is_job_of
+
+POLL_SECONDS = 10
+_STOP_SECONDS = 30 * 60
+_BILLING: Final = ("InProgress", "Stopping")
+
+
+@dataclass(frozen=True)
+class TransformJob:
+    name: str
+    status: str
+    instance_type: str
+    instances: int
+    failure: str
+
+    @property
+    def running(self) -> bool:
+        return self.status in _BILLING
+
+
+def find_job(session: Session, name: str) -> TransformJob | None:
+    try:
+        job = session.sagemaker.describe_transform_job(TransformJobName=name)
+    except ClientError as error:
+        if _is_missing(error):
+            return None
+        raise
+    resources = job["TransformResources"]
+    return TransformJob(
+        name,
+        job["TransformJobStatus"],
+        resources["InstanceType"],
+        resources["InstanceCount"],
+        one_line(job.get("FailureReason", "")),
+    )
+
+
+def running_jobs(session: Session, deployment: str | None = None) -> list[TransformJob]:
+    """Those of one deployment, or all in the region."""
+    paginator = session.sagemaker.get_paginator("list_transform_jobs")
+    names = {
+        summary["TransformJobName"]: None
+        for pages in (paginator.paginate(StatusEquals=status) for status in _BILLING)
+        for page in pages
+        for summary in page["TransformJobSummaries"]
+    }
+    wanted = (name for name in names if deployment is None or is_job_of(deployment, name))
+    return [job for name in wanted if (job := find_job(session, name)) and job.running]
+
+
+def stop_job(session: Session, name: str) -> None:
+    """Returns once it has ended, since until then it may write more files."""
+    deadline = time.monotonic() + _STOP_SECONDS
+    while (job := find_job(session, name)) and job.running:
+        if time.monotonic() > deadline:
+            raise SagetextError(f"The job {name} is still {job.status}. Run this command again.")
+        if job.status == "Stopping":
+            time.sleep(POLL_SECONDS)
+            continue
+        try:
+            session.sagemaker.stop_transform_job(TransformJobName=name)
+        except ClientError:
+            # SageMaker refuses to stop a job that has just ended by itself.
+            if (job := find_job(session, name)) and job.status == "InProgress":
+                raise
+        else:
+            time.sleep(1)
+
+
+def job_models(session: Session, deployment: str) -> list[str]:
+    pages = session.sagemaker.get_paginator("list_models").paginate(
+        NameContains=batch_prefix(deployment)
+    )
+    names = (model["ModelName"] for page in pages for model in page["Models"])
+    return [name for name in names if is_job_of(deployment, name)]
+
+
+def delete_model(session: Session, name: str) -> None:
+    try:
+        session.sagemaker.delete_model(ModelName=name)
+    except ClientError as error:
+        if not _is_missing(error):
+            raise
+
+
+def _is_missing(error: ClientError) -> bool:
+    """SageMaker documents ResourceNotFound, and in practice sends a ValidationException."""
+    return error_code(error) == "ResourceNotFound" or "Could not find" in error_message(error)

@@ -1,0 +1,119 @@
+"""Answers rows at a URL. A fault of the deployment's stops the run, and never becomes a row."""
+
+import json
+import time
+from collections.abc import Callable
+
+import httpx
+
+from sagetext.batch.congestion import CongestionWindow
+from sagetext.batch.parallel import answer_in_order
+from sagetext.batch.requests import GETTEXT
+from sagetext.batch.task import Answers, Reply, Request, Tasks, describe_model
+from sagetext.client import Client, RequestError, transport
+from sagetext.contract.attributes import REPLY_HEADERS
+from sagetext.contract.errors import SagetextError
+
+DEFAULT_CONCURRENCY = 32
+# An endpoint takes about ten minutes to wake from zero instances.
+PATIENCE_SECONDS = 20 * 60
+# For a connection that has worked before. It covers a restart, or a change of network.
+RECONNECT_SECONDS = 120
+BACKOFF_SECONDS = (0.5, 1, 2, 4)
+
+_ROWS_OWN_FAULT = (400, 413, 422)
+_PROBE = Request(GETTEXT, json.dumps({"input": "The", "length": 1}).encode())
+
+
+class Remote:
+    def __init__(self, client: Client, most: int, say: Callable[[str], None]) -> None:
+        self._client, self._most, self._say = client, most, say
+        self.window = CongestionWindow(most)
+        self._reached = False
+        self._answered_at = time.monotonic()
+        self._said_waiting = False
+        self._stopped: SagetextError | None = None
+
+    def answer(self, tasks: Tasks) -> Answers:
+        self._answered_at = time.monotonic()
+        return answer_in_order(tasks, self._ask, self._most)
+
+    def _ask(self, request: Request) -> Reply:
+        try:
+            reply = self._with_retries(request)
+            if reply.status != 200 and reply.status not in _ROWS_OWN_FAULT:
+                self._check_deployment()
+        except SagetextError as error:
+            self._stopped = error
+            raise
+        return reply
+
+    def _check_deployment(self) -> None:
+        """A row that keeps failing is to blame only if a harmless request is still answered."""
+        reply = self._with_retries(_PROBE)
+        if reply.status != 200 and reply.status not in _ROWS_OWN_FAULT:
+            raise transport.error_in(reply.body, reply.status)
+
+    def _with_retries(self, request: Request) -> Reply:
+        backoffs = iter(BACKOFF_SECONDS)
+        began = time.monotonic()
+        while True:
+            with self.window.turn() as started_in:
+                if self._stopped:
+                    raise self._stopped
+                reply, error = self._send(request)
+                if reply and (error is None or reply.status in _ROWS_OWN_FAULT):
+                    self.window.answered()
+                    self._answered_at, self._said_waiting = time.monotonic(), False
+                    return reply
+                assert error
+                if reply and reply.status not in (429, 503):
+                    pause = next(backoffs, None) if reply.status >= 500 else None
+                    if pause is None:
+                        return reply
+                else:
+                    pause = self._pause_for(error, max(began, self._answered_at))
+                self.window.refused(started_in, error.retry_after or pause)
+
+    def _pause_for(self, error: RequestError, since: float) -> float:
+        """For a deployment that is busy, waking or out of reach. Raises where waiting is useless."""
+        waited = time.monotonic() - since
+        if error.status is None:
+            hopeless = not self._reached or waited > RECONNECT_SECONDS
+        else:
+            # A spent quota and a deleted endpoint are the refusals that name no time to come back.
+            lasting = error.status == 503 or "quota" in error.message
+            too_long = waited + (error.retry_after or 0) > PATIENCE_SECONDS
+            hopeless = too_long or (lasting and error.retry_after is None)
+        if hopeless:
+            raise error
+        if error.status != 429 and not self._said_waiting:
+            self._said_waiting = True
+            self._say(f"Waiting: {error.message}")
+        return BACKOFF_SECONDS[1]
+
+    def _send(self, request: Request) -> tuple[Reply | None, RequestError | None]:
+        client = self._client
+        path = f"/{client.resource}" if request.path == GETTEXT else request.path
+        try:
+            with transport.reply_errors(client.url):
+                response = client.http.post(
+                    path, content=request.body, headers={"content-type": "application/json"}
+                )
+        except RequestError as error:
+            return None, error
+        self._reached = True
+        try:
+            transport.raise_for_status(response)
+        except RequestError as error:
+            return Reply(response.status_code, _error_body(response)), error
+        named = {name: response.headers.get(header, "") for name, header in REPLY_HEADERS.items()}
+        with transport.reply_errors(client.url):
+            return Reply(200, response.json(), describe_model(named)), None
+
+
+def _error_body(response: httpx.Response) -> object:
+    try:
+        return response.json()
+    except ValueError:
+        return {"error": {"message": f"The request failed with HTTP {response.status_code}."}}

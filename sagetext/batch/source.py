@@ -1,0 +1,107 @@
+"""The input file. It is read once to find its faults, before any row is sent or paid for."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from tqdm import tqdm
+
+from sagetext.batch.requests import Prompting, RequestMaker, is_openai_request
+from sagetext.batch.results import own_columns, result_columns
+from sagetext.batch.row_options import OPTION_COLUMNS
+from sagetext.batch.task import Task, Tasks
+from sagetext.contract.errors import SagetextError
+from sagetext.rows.columns import field_name, misspelling
+from sagetext.rows.reading import read_rows, unreadable
+from sagetext.rows.row import Row
+
+# Keeps memory flat where every row has names of its own.
+MAX_COLUMNS = 1000
+
+
+class Source:
+    def __init__(self, path: Path, prompting: Prompting) -> None:
+        self.path, self.prompting = path, prompting
+        try:
+            self._version = self._stat()
+            if not path.is_file():
+                raise SagetextError(f"{path} is not a plain file. Save the rows in one.")
+            with path.open("rb") as file:
+                self.digest = hashlib.file_digest(file, "sha256").hexdigest()
+        except OSError as error:
+            raise unreadable(path, error) from None
+        self._maker = RequestMaker(prompting)
+        first = next((row.value for row in self._rows() if not row.problem), None)
+        self.openai = is_openai_request(first)
+        self._maker = RequestMaker(prompting, openai=self.openai)
+        self.rows = self.bad_rows = 0
+        self._first_bad: Task | None = None
+        self._columns: dict[str, None] = {}
+        self._survey()
+
+    def tasks(self, start: int = 0) -> Tasks:
+        numbered = itertools.islice(enumerate(self._rows()), start, None)
+        return itertools.starmap(self._maker.task, numbered)
+
+    @property
+    def columns(self) -> list[str]:
+        """Those of the output, for a table's header."""
+        details = self.prompting.details
+        return [*own_columns(self._columns, details), *result_columns(details)]
+
+    def check_unchanged(self) -> None:
+        if self._stat() != self._version:
+            raise SagetextError(
+                f"{self.path} was changed while it was being answered. Put it back as it was, and "
+                "run the same command to resume."
+            )
+
+    def notes(self) -> Iterator[str]:
+        """What the user should know before the run, since a column's name decides its meaning."""
+        if bad := self._first_bad:
+            yield f"{self.bad_rows:,} of {self.rows:,} rows cannot be sent. {explain(bad)}"
+        if self.openai:
+            return
+        if options := [name for name in self._columns if self._maker.option_set_by(name)]:
+            yield (
+                f"These columns set each row's options: {', '.join(map(repr, options))}. "
+                "If they are only data, pass --no-row-options."
+            )
+        for name in self._columns if self.prompting.row_options else ():
+            known = field_name(name) in OPTION_COLUMNS
+            if not known and (meant := misspelling(field_name(name), OPTION_COLUMNS)):
+                yield f"The column {name!r} is only carried along. Did you mean {meant!r}?"
+        renamed = own_columns(self._columns, self.prompting.details)
+        for name, kept in zip(self._columns, renamed, strict=True):
+            if name != kept:
+                yield f"The column {name!r} is written as {kept!r}, since a result takes its name."
+
+    def _rows(self) -> Iterator[Row]:
+        return read_rows(self.path, self._maker.header, self.prompting.encoding)
+
+    def _stat(self) -> tuple[int, int]:
+        stat = self.path.stat()
+        return stat.st_size, stat.st_mtime_ns
+
+    def _survey(self) -> None:
+        for task in tqdm(
+            self.tasks(), "Reading", unit=" rows", delay=2, mininterval=1, leave=False
+        ):
+            self.rows += 1
+            if len(self._columns) <= MAX_COLUMNS:
+                self._columns.update(dict.fromkeys(task.columns))
+            if task.problem:
+                self.bad_rows += 1
+                self._first_bad = self._first_bad or task
+        if not self.rows:
+            raise SagetextError(f"{self.path} holds no prompt. Put one on each line.")
+        if self._first_bad and self.bad_rows == self.rows:
+            raise SagetextError(f"No row of {self.path} can be sent. {explain(self._first_bad)}")
+
+
+def explain(task: Task, error: str | None = None) -> str:
+    """A row's error with its place, for a terminal."""
+    said = error or task.problem or ""
+    said = said if said.startswith(task.place) else f"{task.place}: {said}"
+    return said[0].upper() + said[1:]

@@ -1,0 +1,45 @@
+"""What passes between a file and the place that answers it."""
+
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sagetext.contract.attributes import PRECISION, WEIGHTS
+
+
+class Request(NamedTuple):
+    # A route's path.
+    path: str
+    body: bytes
+
+
+@dataclass(frozen=True)
+class Task:
+    """A row, and either its request or the reason why it has none."""
+
+    # Counts from 0.
+    number: int
+    place: str
+    columns: dict[str, Any]
+    request: Request | None = None
+    problem: str | None = None
+    # The text must fit a schema, so the result holds it as JSON.
+    wants_json: bool = False
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    body: Any
+    # The fingerprint of the weights, and their precision. Empty where the server does not say.
+    model: str = ""
+
+
+# Every task, in its own order. One that has no request has no reply.
+Answers = Generator[tuple[Task, Reply | None], None, None]
+Tasks = Iterator[Task]
+
+
+def describe_model(attributes: dict[str, str]) -> str:
+    weights = attributes.get(WEIGHTS)
+    return f"{weights} ({attributes.get(PRECISION)})" if weights else ""

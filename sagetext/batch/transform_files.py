@@ -1,0 +1,99 @@
+"""A job's files in S3. Batch Transform gives each file to one instance, so the rows are split."""
+
+import contextlib
+import itertools
+import json
+import math
+import re
+import tempfile
+from collections.abc import Iterator
+
+from sagetext.account.buckets import delete_files, list_files
+from sagetext.account.session import Session
+from sagetext.batch.record import TransformRun
+from sagetext.batch.task import Answers, Reply, Task, Tasks, describe_model
+
+# A file's replies appear only once it is finished. Small files show progress, even out the
+# instances' work, and leave little to repeat after a stop.
+_FILES_PER_INSTANCE = 20
+_FEWEST_ROWS, _MOST_ROWS = 64, 2000
+_OUTPUT_KEY = re.compile(r".*/part-(\d+)\.jsonl\.out")
+
+
+def rows_per_file(rows: int, instances: int) -> int:
+    """Enough to fill the engine's batch, unless an instance would then be left without a file."""
+    even = math.ceil(rows / (instances * _FILES_PER_INSTANCE))
+    return max(min(max(even, _FEWEST_ROWS), _MOST_ROWS, rows // instances), 1)
+
+
+class JobFiles:
+    """Row N is in the file N // rows_per_file."""
+
+    def __init__(self, session: Session, bucket: str, run: TransformRun) -> None:
+        self._session, self._bucket, self._size = session, bucket, run.rows_per_file
+        self._inputs, self._outputs = f"input/{run.folder}/", f"output/{run.folder}/"
+        self.input_uri = f"s3://{bucket}/{self._inputs}"
+        self.output_uri = f"s3://{bucket}/{self._outputs}"
+
+    def finished(self) -> dict[int, str]:
+        """The key of each file of replies, by its number."""
+        matches = map(_OUTPUT_KEY.fullmatch, list_files(self._session, self._bucket, self._outputs))
+        return {int(match[1]): match[0] for match in matches if match}
+
+    def unanswered(self, tasks: Tasks) -> Iterator[tuple[int, Tasks]]:
+        """The tasks that a job must still answer, by file."""
+        finished = self.finished()
+        wanted = (task for task in tasks if task.request and self._file_of(task) not in finished)
+        return itertools.groupby(wanted, self._file_of)
+
+    def upload(self, number: int, tasks: Tasks) -> None:
+        with tempfile.TemporaryFile() as file:
+            file.writelines(_line(task) for task in tasks)
+            file.seek(0)
+            self._session.s3.put_object(
+                Bucket=self._bucket,
+                Key=f"{self._inputs}part-{number:06}.jsonl",
+                Body=file,
+                ExpectedBucketOwner=self._session.account,
+            )
+
+    def answers(self, tasks: Tasks) -> Answers:
+        """Ends early at the first row that has no reply."""
+        finished = self.finished()
+        for number, in_file in itertools.groupby(tasks, self._file_of):
+            replies = self._replies(finished[number]) if number in finished else {}
+            for task in in_file:
+                if task.request and task.number not in replies:
+                    if number in finished:
+                        # The file was cut short, so the next job must answer it again.
+                        delete_files(self._session, self._bucket, finished[number])
+                    return
+                yield task, replies.get(task.number)
+
+    def delete_inputs(self) -> None:
+        delete_files(self._session, self._bucket, self._inputs)
+
+    def delete_outputs(self) -> None:
+        delete_files(self._session, self._bucket, self._outputs)
+
+    def _file_of(self, task: Task) -> int:
+        return task.number // self._size
+
+    def _replies(self, key: str) -> dict[int, Reply]:
+        """Each reply names its row, so none can land on another, whatever their order."""
+        found = self._session.s3.get_object(
+            Bucket=self._bucket, Key=key, ExpectedBucketOwner=self._session.account
+        )
+        replies = {}
+        for line in found["Body"].iter_lines(1 << 16):
+            with contextlib.suppress(ValueError, LookupError, TypeError):
+                reply = json.loads(line)
+                model = describe_model(reply["attributes"])
+                replies[reply["row"]] = Reply(reply["status"], reply["body"], model)
+        return replies
+
+
+def _line(task: Task) -> bytes:
+    assert task.request
+    path = json.dumps(task.request.path).encode()
+    return b'{"row": %d, "path": %b, "body": %b}\n' % (task.number, path, task.request.body)

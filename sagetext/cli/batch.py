@@ -1,0 +1,194 @@
+"""`sagetext batch`."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from sagetext.cli.options import (
+    ApiKey,
+    Context,
+    Model,
+    Precision,
+    Profile,
+    Region,
+    Url,
+    Yes,
+    read_settings,
+)
+from sagetext.cli.reporting import confirm
+from sagetext.cli.request_options import with_request_options
+from sagetext.cli.signals import unwind_on_signals
+from sagetext.cli.target import client_for
+from sagetext.cli.terminal import say
+from sagetext.contract.errors import SagetextError
+
+if TYPE_CHECKING:
+    from sagetext.batch.output import Output
+    from sagetext.batch.source import Source
+    from sagetext.batch.transform import TransformBatch
+    from sagetext.client import Client
+    from sagetext.settings import Settings
+
+# The exit status where every row was written, but some hold an error.
+SOME_FAILED = 3
+
+
+def _flag(name: str, text: str) -> Any:
+    return typer.Option(name, help=text)
+
+
+@with_request_options
+def batch(
+    file: Annotated[Path, typer.Argument(help="JSON Lines, JSON, CSV, TSV, or a prompt a line.")],
+    *,
+    out: Annotated[Path, typer.Option("--out", "-o", help="The results: .jsonl, .csv or .tsv.")],
+    template: Annotated[
+        str | None, typer.Option(help='Makes each prompt from columns: "Classify: {text}".')
+    ] = None,
+    chat: Annotated[bool, _flag("--chat", "Send each prompt as a user's message.")] = False,
+    predict: Annotated[bool, _flag("--predict", "Send it to a classifier or a handler.")] = False,
+    options: dict[str, Any],
+    count: Annotated[int, typer.Option("--count", "-n", help="Continuations of each row.")] = 1,
+    details: Annotated[bool, _flag("--details", "Add the column finish_reason.")] = False,
+    row_options: Annotated[
+        bool, typer.Option(help="Take columns such as seed and length for a row's options.")
+    ] = True,
+    encoding: Annotated[
+        str | None, typer.Option(help="The file's, such as cp1252, if not UTF-8 or UTF-16.")
+    ] = None,
+    concurrency: Annotated[
+        int | None, typer.Option(min=1, max=512, help="The most rows to have open at once.")
+    ] = None,
+    url: Url = None,
+    api_key: ApiKey = None,
+    local: Annotated[bool, _flag("--local", "Run the model here, with no server.")] = False,
+    model: Model = None,
+    precision: Precision = None,
+    sagemaker: Annotated[bool, _flag("--sagemaker", "Run a Batch Transform job.")] = False,
+    instances: Annotated[
+        int | None, typer.Option(min=1, max=100, help="The job's instances; 1 by default.")
+    ] = None,
+    instance_type: Annotated[str | None, typer.Option(help="The job's instance type.")] = None,
+    yes: Yes = False,
+    context: Context = None,
+    profile: Profile = None,
+    region: Region = None,
+) -> None:
+    """Answer a file of prompts: at the URL, on this machine, or as a job.
+
+    The same command resumes a run that was stopped. Exits with 3 if some rows hold an error.
+
+    Example: sagetext batch tickets.csv --template "Classify: {text}" --out labels.csv
+    """
+    from sagetext.batch.output import open_output
+    from sagetext.batch.requests import Prompting
+    from sagetext.batch.source import Source
+
+    if local and sagemaker:
+        raise SagetextError("Choose one place to run: --local or --sagemaker.")
+    if not local:
+        _refuse("is only for --local", model=model, precision=precision)
+    if not sagemaker:
+        _refuse("is only for --sagemaker", instances=instances, instance_type=instance_type)
+    if local or sagemaker:
+        _refuse("is not for --local or --sagemaker", url=url)
+    if sagemaker:
+        _refuse("is not for --sagemaker", concurrency=concurrency)
+    options |= {"num_return_sequences": count} if count != 1 else {}
+    source = Source(
+        file, Prompting(options, template, chat, predict, row_options, details, encoding)
+    )
+    with open_output(out, source) as output, _saying_what_is_kept(source, output):
+        for note in source.notes():
+            say(note)
+        transform = output.record.transform
+        if transform and transform.job and not sagemaker:
+            say(f"The job {transform.job} may still be billing. --sagemaker reattaches to it.")
+        unfinished = output.record.rows < source.rows
+        if unfinished and output.record.rows:
+            say(f"Resuming after row {output.record.rows:,} of {source.rows:,}.")
+        if sagemaker and (unfinished or transform):
+            from sagetext.account.session import open_session
+            from sagetext.batch.transform import TransformBatch
+
+            settings = read_settings(context)
+            session = open_session(settings, profile=profile, region=region)
+            _run_job(
+                TransformBatch(session, settings, source, output), instance_type, instances, yes
+            )
+        elif local and unfinished:
+            settings = read_settings(context, model=model, precision=precision)
+            _run_here(settings, source, output, concurrency)
+        elif unfinished:
+            with client_for(url, api_key, context, profile, region) as client:
+                _run_at_url(client, source, output, concurrency)
+    failed = output.record.failed
+    errors = f", of which {failed:,} failed: see their `error`" if failed else ""
+    say(f"{out} holds all {source.rows:,} rows{errors}.")
+    raise typer.Exit(SOME_FAILED if failed else 0)
+
+
+def _refuse(reason: str, **options: object) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise SagetextError(f"--{name.replace('_', '-')} {reason}. Leave it out.")
+
+
+@contextlib.contextmanager
+def _saying_what_is_kept(source: "Source", output: "Output") -> Iterator[None]:
+    try:
+        yield
+    except (SagetextError, OSError, KeyboardInterrupt):
+        output.write()
+        if rows := output.record.rows:
+            say(f"{output.path} holds {rows:,} of {source.rows:,} rows. The same command resumes.")
+        raise
+
+
+def _run_at_url(client: "Client", source: "Source", output: "Output", most: int | None) -> None:
+    from sagetext.batch.remote import DEFAULT_CONCURRENCY, Remote
+    from sagetext.batch.run import note, write_answers
+
+    remote = Remote(client, most or DEFAULT_CONCURRENCY, note)
+    write_answers(source, output, remote.answer(source.tasks(output.record.rows)))
+
+
+def _run_here(settings: "Settings", source: "Source", output: "Output", most: int | None) -> None:
+    from sagetext.batch.in_process import DEFAULT_CONCURRENCY, answer_in_process, load_service
+    from sagetext.batch.run import write_answers
+    from sagetext.cli.model_setup import prepare_for_serving
+    from sagetext.server.options import ServerOptions
+
+    workers = most or max(DEFAULT_CONCURRENCY, 2 * (settings.max_batch_size or 0))
+    with unwind_on_signals():
+        options = ServerOptions.from_environment(prepare_for_serving(settings))
+    with contextlib.closing(load_service(options, workers)) as service:
+        tasks = source.tasks(output.record.rows)
+        write_answers(source, output, answer_in_process(service, tasks, workers))
+
+
+def _run_job(job: "TransformBatch", kind: str | None, instances: int | None, yes: bool) -> None:
+    from sagetext.batch.transform import UnfinishedJobError
+
+    try:
+        if not job.reattach() and (plan := job.plan(kind, instances or 1)):
+            say(plan.description)
+            if not yes:
+                confirm("Start the job?")
+            job.start(plan)
+        job.wait()
+    except KeyboardInterrupt:
+        if job.running():
+            asked = sys.stdin and sys.stdin.isatty()
+            if not (asked and typer.confirm(f"\nStop the job {job.name}?", err=True)):
+                say(f"The job {job.name} goes on, and bills. The same command reattaches to it.")
+                raise
+            job.stop()
+        with contextlib.suppress(UnfinishedJobError):
+            job.finish()
+        raise
+    job.finish()
