@@ -1,6 +1,7 @@
 """Finds how many requests at once a deployment bears, as TCP finds a link's capacity."""
 
 import contextlib
+import heapq
 import threading
 import time
 from collections.abc import Iterator
@@ -14,19 +15,28 @@ class CongestionWindow:
         self._most = most
         self._slow_start = True
         self._open = 0
+        self._waiting: list[int] = []
         self._paused_until = 0.0
         # Counts the decreases. Requests that were refused together cause only one.
         self._round = 0
         self._changed = threading.Condition()
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[int]:
-        """Waits for room, and gives the round to pass to `refused`."""
+    def turn(self, row: int) -> Iterator[int]:
+        """Waits for room, and gives the round to pass to `refused`.
+
+        The earliest row goes first. A reply cannot be written before those of earlier rows, so
+        any other order would waste the last of a quota.
+        """
         with self._changed:
-            while (pause := self._paused_until - time.monotonic()) > 0 or self._open >= int(
-                self.size
-            ):
+            heapq.heappush(self._waiting, row)
+            while True:
+                pause = self._paused_until - time.monotonic()
+                if pause <= 0 and self._open < int(self.size) and self._waiting[0] == row:
+                    break
                 self._changed.wait(pause if pause > 0 else None)
+            heapq.heappop(self._waiting)
+            self._changed.notify_all()
             self._open += 1
             started_in = self._round
         try:

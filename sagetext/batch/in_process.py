@@ -24,7 +24,7 @@ def load_service(options: ServerOptions, workers: int) -> Service:
 def answer_in_process(service: Service, tasks: Tasks, workers: int) -> Answers:
     model = describe_model(service.attributes)
 
-    def ask(request: Request) -> Reply:
+    def ask(_: int, request: Request) -> Reply:
         try:
             status, body = invoke_when_free(service, request.path, request.body)
         except ApiError:

@@ -96,15 +96,18 @@ class Output:
     def _find_record(self) -> Record:
         new = Record(input_digest=self._source.digest, options=self._options())
         old = load_record(self._record_path)
-        if old is None or not self._size():
-            if self._size():
+        if self._size():
+            if old is None:
                 raise self._not_ours()
-            # With no row to keep, only a job that may be billing ties the run to its record.
-            if not (old and old.transform and old.transform.job):
-                same = old and (old.input_digest, old.options) == (new.input_digest, new.options)
-                return old if old and same and not old.rows else new
-        self._check_same_run(old, new)
-        return old
+            self._check_same_run(old, new)
+            return old
+        # With no row to keep, only a job's work ties the run to its record.
+        if old and old.transform:
+            if old.transform.job:
+                self._check_same_run(old, new)
+            if (old.input_digest, old.options) == (new.input_digest, new.options):
+                new.transform = old.transform
+        return new
 
     def _check_same_run(self, old: Record, new: Record) -> None:
         changed = [
@@ -133,14 +136,13 @@ class Output:
 
     def _complete_last_write(self) -> None:
         record, last = self.record, self.record.last_write.encode()
-        if not record.rows:
+        if not self._size():
             return
         already = self._size() - record.size
         if not 0 <= already <= len(last):
             raise self._not_ours()
         expected, found = zlib.crc32(last[:already], record.crc), 0
-        with self.path.open("a+b") as file:
-            file.seek(0)
+        with self.path.open("rb") as file:
             while block := file.read(_WRITE_BYTES):
                 found = zlib.crc32(block, found)
         if found != expected:

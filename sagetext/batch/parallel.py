@@ -11,19 +11,19 @@ from sagetext.batch.task import Answers, Reply, Request, Task, Tasks
 # While one slow row holds up the output, each worker may finish this many later ones.
 _ROWS_AHEAD = 8
 
-_Work = tuple[Request, "futures.Future[Reply]"]
+_Work = tuple[int, Request, "futures.Future[Reply]"]
 
 
-def answer_in_order(tasks: Tasks, ask: Callable[[Request], Reply], workers: int) -> Answers:
-    """An exception from `ask` is raised in its row's turn. No later row is started after it."""
+def answer_in_order(tasks: Tasks, ask: Callable[[int, Request], Reply], workers: int) -> Answers:
+    """`ask` takes a row's number and request. What it raises ends the run, in that row's turn."""
     work: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
     ending = threading.Event()
 
     def serve() -> None:
         while not ending.is_set() and (taken := work.get()):
-            request, future = taken
+            number, request, future = taken
             try:
-                future.set_result(ask(request))
+                future.set_result(ask(number, request))
             except Exception as error:
                 ending.set()
                 future.set_exception(error)
@@ -37,7 +37,7 @@ def answer_in_order(tasks: Tasks, ask: Callable[[Request], Reply], workers: int)
             future: futures.Future[Reply] | None = None
             if task.request:
                 future = futures.Future()
-                work.put((task.request, future))
+                work.put((task.number, task.request, future))
             window.append((task, future))
             if len(window) > workers * _ROWS_AHEAD:
                 yield _finished(*window.popleft())

@@ -38,27 +38,27 @@ class Remote:
         self._answered_at = time.monotonic()
         return answer_in_order(tasks, self._ask, self._most)
 
-    def _ask(self, request: Request) -> Reply:
+    def _ask(self, row: int, request: Request) -> Reply:
         try:
-            reply = self._with_retries(request)
+            reply = self._with_retries(row, request)
             if reply.status != 200 and reply.status not in _ROWS_OWN_FAULT:
-                self._check_deployment()
+                self._check_deployment(row)
         except SagetextError as error:
             self._stopped = error
             raise
         return reply
 
-    def _check_deployment(self) -> None:
+    def _check_deployment(self, row: int) -> None:
         """A row that keeps failing is to blame only if a harmless request is still answered."""
-        reply = self._with_retries(_PROBE)
+        reply = self._with_retries(row, _PROBE)
         if reply.status != 200 and reply.status not in _ROWS_OWN_FAULT:
             raise transport.error_in(reply.body, reply.status)
 
-    def _with_retries(self, request: Request) -> Reply:
+    def _with_retries(self, row: int, request: Request) -> Reply:
         backoffs = iter(BACKOFF_SECONDS)
         began = time.monotonic()
         while True:
-            with self.window.turn() as started_in:
+            with self.window.turn(row) as started_in:
                 if self._stopped:
                     raise self._stopped
                 reply, error = self._send(request)
@@ -76,7 +76,7 @@ class Remote:
                 self.window.refused(started_in, error.retry_after or pause)
 
     def _pause_for(self, error: RequestError, since: float) -> float:
-        """For a deployment that is busy, waking or out of reach. Raises where waiting is useless."""
+        """For a deployment that is busy, waking or out of reach. Raises if waiting cannot help."""
         waited = time.monotonic() - since
         if error.status is None:
             hopeless = not self._reached or waited > RECONNECT_SECONDS

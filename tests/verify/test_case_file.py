@@ -101,3 +101,9 @@ def test_a_bad_file_gets_its_cause_in_one_line(read, name, content, message):
 def test_a_missing_file(tmp_path):
     with pytest.raises(SagetextError, match=r"Cannot read .*gone\.txt: No such file"):
         read_cases(tmp_path / "gone.txt")
+
+
+def test_a_semicolon_table_whose_prompts_hold_commas(read):
+    file = read("a.csv", "prompt_id;prompt\n1;Send it, text, soon\n2;Well, then, no\n")
+    assert [case.text for case in file.cases] == ["Send it, text, soon", "Well, then, no"]
+    assert file.ignored_fields == ("prompt_id",)
