@@ -36,7 +36,10 @@ class Remote:
 
     def answer(self, tasks: Tasks) -> Answers:
         self._answered_at = time.monotonic()
-        return answer_in_order(tasks, self._ask, self._most)
+        try:
+            yield from answer_in_order(tasks, self._ask, self._most)
+        finally:
+            self._stopped = SagetextError("The run has ended.")
 
     def _ask(self, row: int, request: Request) -> Reply:
         try:
@@ -87,7 +90,7 @@ class Remote:
             hopeless = too_long or (lasting and error.retry_after is None)
         if hopeless:
             raise error
-        if error.status != 429 and not self._said_waiting:
+        if error.status != 429 and not (self._said_waiting or self._stopped):
             self._said_waiting = True
             self._say(f"Waiting: {error.message}")
         return BACKOFF_SECONDS[1]

@@ -61,8 +61,7 @@ def _cell(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     if _NUMBER.fullmatch(text):
         return text
-    text = _FORMULA_AFTER_BREAK.sub("'", text)
-    return f"'{text}" if _FORMULA.match(text) else text
+    return ("'" if _FORMULA.match(text) else "") + _FORMULA_AFTER_BREAK.sub("'", text)
 
 
 def _encoded(text: str) -> bytes:

@@ -156,7 +156,8 @@ def test_a_longer_name_is_no_typo(name):
 @pytest.mark.parametrize(
     ("text", "cell"),
     [
-        *((text, f"'{text}") for text in ("=1+1", "+A1", "-A1", "@SUM(A1)", " \t=1", "\uff1d1")),
+        *((text, f"'{text}") for text in ("=1+1", "+A1", "-A1", "@SUM(A1)", "  =1", "\uff1d1")),
+        ("\t=1", "'\t'=1"),
         ("a;=1+1", "a;'=1+1"),
         ("a\n=1+1", "a\n'=1+1"),
         *((text, text) for text in ("-1.5", "+44", "a = b", "List:\n- one\n- two")),
