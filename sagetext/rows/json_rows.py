@@ -57,7 +57,8 @@ class _Scanner:
         self._repeated: str | None = None
         # Python writes a missing number as NaN.
         self._decoder = json.JSONDecoder(
-            object_pairs_hook=self._object, parse_constant=lambda _: None
+            object_pairs_hook=self._object,
+            parse_constant=lambda name: None if name == "NaN" else name,
         )
 
     def next_character(self) -> str:

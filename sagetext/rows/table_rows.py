@@ -41,6 +41,8 @@ class _Header:
 def table_rows(lines: Iterator[str], expected: ExpectedHeader, usual: str) -> Iterator[Row]:
     """`usual` is the delimiter of a table whose header has only one column."""
     top = list(itertools.islice(lines, _HEADER_LINES))
+    if not "".join(top).strip() and len(top) < _HEADER_LINES:
+        return
     header = _find_header(top, expected, usual)
     names = header.names
     records = _records(itertools.chain(top, lines), header)
