@@ -14,7 +14,7 @@ from sagetext.contract.errors import SagetextError
 from stacks.ci import add_ci
 from stacks.deployment import add_deployment
 from tests.fixtures.hub import GPT2, hub_folder
-from tests.fixtures.synthesis import ROOT, Template, flatten, read_assembly
+from tests.fixtures.synthesis import ROOT, flatten, read_assembly
 from tests.infra.matrix import SERVERLESS
 
 ACCOUNT = "123456789012"
@@ -74,31 +74,21 @@ def blank_gpt2(folder, *, width, layers):
     return folder
 
 
-def test_the_real_cli_writes_the_same_bytes_as_another_synthesis(tmp_path, synthesize):
-    run = cdk("synth", "--output", tmp_path, "--no-path-metadata", "--no-asset-metadata")
+def test_the_real_cli_takes_dotted_keys_and_writes_the_same_bytes(tmp_path, synthesize):
+    options = ["-c", "keys.bob.daily_quota=5", "-c", "canary_percent=10"]
+    run = cdk("synth", "--output", tmp_path, "--no-path-metadata", "--no-asset-metadata", *options)
     assert run.returncode == 0, run.stderr
     assert "$0.056 an hour; at most $1.34 before it expires" in run.stderr
-    assert "warning" not in run.stderr.lower()
+    (warning,) = (line for line in run.stderr.splitlines() if "warning" in line.lower())
+    assert "'canary_percent' is not a setting" in warning
     assert "feature flag" not in run.stderr
 
+    expected = synthesize(keys={"default": {}, "bob": {"daily_quota": 5}})
     written = sorted(tmp_path.glob("*.template.json"))
     stacks = ("Api", "Endpoint", "Image", "Teardown")
     assert [path.name for path in written] == [f"demo-gpt2-{s}.template.json" for s in stacks]
     for path in written:
-        assert path.read_bytes() == (synthesize().folder / path.name).read_bytes()
-
-
-def test_the_real_cli_applies_a_dotted_key_and_warns_of_an_unread_one(tmp_path):
-    options = ["-c", "keys.bob.daily_quota=5", "-c", "canary_percent=10"]
-    # With an existing endpoint there is no image to package, which makes this quicker.
-    run = cdk("synth", "--output", tmp_path, *options, "-c", "existing_endpoint=theirs")
-    assert run.returncode == 0, run.stderr
-    (warning,) = (line for line in run.stderr.splitlines() if line.startswith("warning: "))
-    assert "'canary_percent'" in warning
-    api = Template(json.loads((tmp_path / "demo-gpt2-Api.template.json").read_bytes()))
-    assert {"KeyIdDefault", "KeyIdBob"} <= api["Outputs"].keys()
-    quotas = [plan["Quota"] for plan in api.all("ApiGateway::UsagePlan") if "Quota" in plan]
-    assert quotas == [{"Limit": 5, "Period": "DAY"}]
+        assert path.read_bytes() == (expected.folder / path.name).read_bytes()
 
 
 def test_the_app_is_short():

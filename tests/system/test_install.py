@@ -136,6 +136,13 @@ def test_the_app_has_its_workflows_and_names_its_origin(installs):
     assert "sagetext @ git+file://" in (app / "requirements.txt").read_text()
 
 
+def test_an_install_upgrades_a_released_app(installs, released_app):
+    install = installs["wheel"]
+    assert install.run("sagetext", "init", "--upgrade", cwd=released_app).stdout == ""
+    for name in ("app.py", "stacks/api.py", "README.md", "sagetext.schema.json"):
+        assert (released_app / name).read_bytes() == (install.app / name).read_bytes()
+
+
 def test_the_apps_image_builds_without_the_clone(installs, container_cloud, podman):
     """The other install's image is the same: its templates hold the same tag."""
     install = installs["wheel"]
