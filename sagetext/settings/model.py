@@ -183,7 +183,8 @@ class Settings(_Table):
     ] = {DEFAULT_KEY: KeySettings()}
     """The API keys, by name."""
     rate_limit: Rate = 10
-    """Requests a second to each route, from all callers together. Bursts may be twice that."""
+    """Requests a second from all callers together, counted separately for POST and for GET. Bursts
+    may be twice that."""
     cors_origins: Annotated[tuple[Origin, ...], typed_on_command_line(split_words)] = ()
     """The sites whose pages may call the API, or `["*"]`."""
     stage: PathWord = "stage"
