@@ -20,7 +20,8 @@ jobs:
     if: vars.AWS_DEPLOY_ROLE != ''
     runs-on: ubuntu-24.04
     timeout-minutes: 120
-    environment: ${{ inputs.environment || vars.DEPLOY_ENVIRONMENT || 'default' }}
+    # With github_branch, the role trusts only a job that names no GitHub environment.
+    environment: ${{ !vars.DEPLOY_BY_BRANCH && (inputs.environment || vars.DEPLOY_ENVIRONMENT || 'default') || '' }}
     # Shared with the teardown workflow. A cancelled job would leave its stacks half changed.
     concurrency:
       group: aws-${{ inputs.environment || vars.DEPLOY_ENVIRONMENT || 'default' }}
@@ -41,7 +42,7 @@ jobs:
         run: bash .github/workflows/install.sh
       - uses: aws-actions/configure-aws-credentials@v6
         with:
-          role-to-assume: ${{ vars.AWS_DEPLOY_ROLE }}
+          role-to-assume: ${{ vars[format('AWS_DEPLOY_ROLE_{0}', inputs.environment || vars.DEPLOY_ENVIRONMENT || 'default')] || vars.AWS_DEPLOY_ROLE }}
           aws-region: ${{ vars.AWS_REGION }}
           # A first build and an endpoint's start can outlast the usual hour.
           role-duration-seconds: 7200

@@ -4,10 +4,15 @@ set -euo pipefail
 
 python3 -m venv .venv
 if [ -d sagetext ]; then
-  .venv/bin/python -m pip install --constraint constraints.txt --editable .
+  export PIP_CONSTRAINT="$PWD/constraints.txt"
+  .venv/bin/python -m pip install --editable .
 else
   # An app that `sagetext init` wrote. The runner must be able to reach what this file names.
   .venv/bin/python -m pip install --requirement requirements.txt
+fi
+# These backends look up their image's address in the SageMaker SDK.
+if grep -Eiq "^[^#]*backend *= *[\"'] *(huggingface|torchserve|triton|vllm)" sagetext.toml; then
+  .venv/bin/python -m pip install "sagetext[sagemaker]"
 fi
 npm install --no-audit --no-fund --no-package-lock
 

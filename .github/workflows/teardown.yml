@@ -22,7 +22,8 @@ jobs:
     if: vars.AWS_DEPLOY_ROLE != ''
     runs-on: ubuntu-24.04
     timeout-minutes: 120
-    environment: ${{ inputs.environment }}
+    # With github_branch, the role trusts only a job that names no GitHub environment.
+    environment: ${{ !vars.DEPLOY_BY_BRANCH && (inputs.environment) || '' }}
     # Shared with the deploy workflow.
     concurrency:
       group: aws-${{ inputs.environment }}
@@ -41,7 +42,7 @@ jobs:
         run: bash .github/workflows/install.sh
       - uses: aws-actions/configure-aws-credentials@v6
         with:
-          role-to-assume: ${{ vars.AWS_DEPLOY_ROLE }}
+          role-to-assume: ${{ vars[format('AWS_DEPLOY_ROLE_{0}', inputs.environment)] || vars.AWS_DEPLOY_ROLE }}
           aws-region: ${{ vars.AWS_REGION }}
           # An endpoint that is still starting cannot be deleted, and may take an hour.
           role-duration-seconds: 7200

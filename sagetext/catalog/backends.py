@@ -25,12 +25,22 @@ class Capabilities:
     """It runs one of AWS's images, whose address comes from the `sagemaker` extra."""
     own_settings: tuple[str, ...] = ()
     """The settings that no other backend reads."""
+    gpu_warning: str | None = None
+    """What is known to go wrong with its default image on a GPU."""
 
 
 BACKENDS = {
     "sagetext": Capabilities(own_server=True, own_engine=True, streams=True),
     "marketplace": Capabilities(includes_weights=True, own_settings=("model_package",)),
-    "huggingface": Capabilities(managed_image=True, loads_from_hub=True),
+    "huggingface": Capabilities(
+        managed_image=True,
+        loads_from_hub=True,
+        gpu_warning=(
+            "AWS's Hugging Face image for GPUs is reported to pass its health check while it "
+            "cannot import torch, so the endpoint may bill without serving. One over-long request "
+            'can also break its process. On a GPU, set backend = "sagetext" or "vllm".'
+        ),
+    ),
     "torchserve": Capabilities(managed_image=True, own_engine=True),
     "triton": Capabilities(
         managed_image=True,

@@ -26,7 +26,9 @@ class EndpointTarget:
 
     def grant_invoke(self, grantee: iam.IGrantable) -> iam.Grant:
         """Allow plain and streamed invocations."""
-        return self._grant(grantee, ["sagemaker:InvokeEndpoint"])
+        # IAM defines an action for streaming, though the API reference names only the first.
+        actions = ["sagemaker:InvokeEndpoint", "sagemaker:InvokeEndpointWithResponseStream"]
+        return self._grant(grantee, actions)
 
     def grant_describe(self, grantee: iam.IGrantable) -> iam.Grant:
         """Allow asking whether it is in service."""

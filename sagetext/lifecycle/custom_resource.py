@@ -3,12 +3,35 @@
 import json
 import time
 import urllib.request
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from botocore.exceptions import BotoCoreError, ClientError
+
+from sagetext.contract.logs import log
+
+T = TypeVar("T")
 
 # The whole reply may hold 4,096 bytes.
 _MAX_ESCAPED_REASON = 2500
 _ATTEMPTS = 4
+# Together, a minute.
+_RETRIES = 12
+_RETRY_SECONDS = 5
+
+
+def with_retries(action: Callable[[], T], sleep: Callable[[float], None] = time.sleep) -> T:
+    """Every custom resource calls AWS through this, because IAM is eventually consistent.
+
+    A role that is seconds old can be denied, and boto3 does not retry a denial.
+    """
+    for _ in range(_RETRIES):
+        try:
+            return action()
+        except (BotoCoreError, ClientError, OSError) as error:
+            log("retry", level="WARNING", error=str(error))
+            sleep(_RETRY_SECONDS)
+    return action()
 
 
 def respond(event: Mapping[str, Any], failure: str | None = None) -> None:

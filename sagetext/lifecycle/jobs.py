@@ -14,7 +14,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from sagetext.contract.errors import SagetextError
 from sagetext.contract.logs import log
 from sagetext.lifecycle.codebuild import Builds
-from sagetext.lifecycle.custom_resource import respond
+from sagetext.lifecycle.custom_resource import respond, with_retries
 from sagetext.lifecycle.expiry import describe_stack
 from sagetext.lifecycle.image_copy import ImageCopy
 from sagetext.lifecycle.images import ImageUri
@@ -30,8 +30,6 @@ GIVE_UP_SECONDS = 57 * 60
 # invocations, where Lambda takes a chain of 16 for a loop and stops it.
 HAND_OVER_MILLISECONDS = 10 * 60 * 1000
 POLL_SECONDS = 5
-# A new role is refused for some seconds, and one lost reply must not fail a long build.
-MOST_FAILURES_IN_A_ROW = 12
 
 
 class ArtifactJob:
@@ -61,7 +59,7 @@ class ArtifactJob:
         """Answers CloudFormation or hands over, whatever goes wrong."""
         try:
             deleting = self._event["RequestType"] == "Delete"
-            finished = self._patiently(self._discard) if deleting else self._work()
+            finished = self._retrying(self._discard) if deleting else self._work()
         except Exception as error:
             reason = str(error) if isinstance(error, SagetextError | ClientError) else repr(error)
             log("job_failed", level="ERROR", request_id=self._event["RequestId"], reason=reason)
@@ -74,26 +72,20 @@ class ArtifactJob:
             respond(self._event)
 
     def _work(self) -> bool:
-        while not self._patiently(self._step):
+        while not self._retrying(self._step):
             if time.time() - self._progress["Started"] > GIVE_UP_SECONDS:
                 raise SagetextError(
                     "The build did not finish in the hour that CloudFormation allows. "
                     'Set build_size = "large", or build it with image = "docker".'
                 )
             if self._context.get_remaining_time_in_millis() < HAND_OVER_MILLISECONDS:
-                self._patiently(self._hand_over)
+                self._retrying(self._hand_over)
                 return False
         self._tidy()
         return True
 
-    def _patiently(self, action: Callable[[], bool]) -> bool:
-        for _ in range(MOST_FAILURES_IN_A_ROW - 1):
-            try:
-                return action()
-            except (BotoCoreError, ClientError, OSError) as error:
-                log("job_retry", level="WARNING", error=str(error))
-                self._sleep(POLL_SECONDS)
-        return action()
+    def _retrying(self, action: Callable[[], bool]) -> bool:
+        return with_retries(action, self._sleep)
 
     def _step(self) -> bool:
         if build_id := self._progress.get("BuildId"):

@@ -9,11 +9,15 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from sagetext.contract import sse
+from sagetext.contract.deadlines import PLAIN_INVOCATION_LIMIT
 from sagetext.contract.errors import ApiError
 from sagetext.server.exchange import Exchange
 
 # The longest that a reply in progress stays silent.
 KEEP_ALIVE_SECONDS = 5.0
+# The same for a stream with no token yet, whose first byte would fix its status at 200. SageMaker
+# is the first hop to give up on it.
+FIRST_BYTE_SECONDS = PLAIN_INVOCATION_LIMIT - 10.0
 # Tokens that come faster share a write, since each write costs the engine and every later hop.
 _WRITE_INTERVAL = 0.04
 _JSON = "application/json"
@@ -43,7 +47,7 @@ class Delivery:
         """A stream's status waits for its first event, so that an early failure keeps its own."""
         exchange = self.exchange
         if not exchange.finished and exchange.work.streams:
-            parts = self._follow(sse.KEEP_ALIVE)
+            parts = self._follow(sse.KEEP_ALIVE, FIRST_BYTE_SECONDS)
             with self._watching_for_hang_up(request):
                 first = await anext(parts, b"")
             if not exchange.failed_early:
@@ -53,7 +57,7 @@ class Delivery:
             return StreamingResponse(self._after_heartbeat(), media_type=_JSON)
         elif not exchange.finished:
             with self._watching_for_hang_up(request):
-                async for _ in self._follow(b""):
+                async for _ in self._follow(b"", KEEP_ALIVE_SECONDS):
                     pass
         status, body = exchange.reply()
         pause = exchange.error.retry_after if exchange.error else None
@@ -76,14 +80,14 @@ class Delivery:
 
     async def _after_heartbeat(self) -> AsyncIterator[bytes]:
         yield b" "
-        async for space in self._follow(b" "):
+        async for space in self._follow(b" ", KEEP_ALIVE_SECONDS):
             yield space
         yield b'{"status": %d, "body": %b}' % self.exchange.reply()
 
-    async def _follow(self, filler: bytes) -> AsyncIterator[bytes]:
+    async def _follow(self, filler: bytes, first_silence: float) -> AsyncIterator[bytes]:
         """A stream's events until the exchange ends, and `filler` through any silence."""
         exchange = self.exchange
-        filler_due = time.monotonic() + KEEP_ALIVE_SECONDS
+        filler_due = time.monotonic() + first_silence
         while True:
             self._woken.clear()
             exchange.wakes_for_pieces = exchange.work.streams

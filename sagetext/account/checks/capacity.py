@@ -38,6 +38,9 @@ def check_instance_quota(session: Session, settings: Settings) -> Iterator[Verdi
     kind, first = settings.instance_type, max(settings.min_instances, 1)
     certain = ours is not None and _endpoint_changes(session, settings, ours)
     old = ours.instances if ours else {}
+    if 0 < settings.min_instances < settings.max_instances:
+        # An update of an autoscaled endpoint starts as many instances as are running now.
+        first = max(first, sum(old.values()))
     room = {
         f"{kind} for endpoint usage": (
             sum(each.instances.get(kind, 0) for each in others),
@@ -81,7 +84,8 @@ def _fit(
     quota = quotas.find_quota(session, "sagemaker", name)
     if quota is None:
         return Result.UNKNOWN, (
-            f'{session.region} lists no quota "{name}". Check that SageMaker offers it there.'
+            f'{session.region} lists no quota "{name}", so SageMaker may not offer that there. '
+            "The deploy would then fail after the build. Choose another instance_type or region."
         )
     state = f'"{name}" is {quota.value}' + (f", and other endpoints use {taken}" if taken else "")
     # Enough for the next update too, so that nobody has to ask twice.
@@ -117,7 +121,7 @@ def check_build(session: Session, settings: Settings) -> Iterator[Verdict]:
         missing = 'image = "docker" needs Docker on the PATH, or another builder in CDK_DOCKER.'
         yield (Result.OK, f"{found} builds the image.") if found else (Result.FAILED, missing)
         return
-    if not _needs_codebuild(settings):
+    if not needs_codebuild(settings):
         yield Result.OK, "Nothing is built."
         return
     system = "ARM" if settings.instance.graviton else "Linux"
@@ -134,7 +138,7 @@ def check_build(session: Session, settings: Settings) -> Iterator[Verdict]:
         )
 
 
-def _needs_codebuild(settings: Settings) -> bool:
+def needs_codebuild(settings: Settings) -> bool:
     backend = capabilities(settings.backend)
     if backend.own_server:
         return settings.image == "codebuild"

@@ -1,14 +1,16 @@
 """Names that are taken, and changes to a live deployment that AWS refuses."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from sagetext.account.checks.capacity import needs_codebuild
 from sagetext.account.checks.findings import Result, Verdict
-from sagetext.account.deployment import find_stacks, unprotect_command
+from sagetext.account.deployment import find_stacks, stack_outputs, unprotect_command
 from sagetext.account.endpoints import Endpoint, find_endpoint, scaling_range
 from sagetext.account.session import Session
 from sagetext.catalog.backends import capabilities
 from sagetext.lifecycle.expiry import in_progress
+from sagetext.lifecycle.names import Output
 from sagetext.settings import Settings
 
 if TYPE_CHECKING:
@@ -50,6 +52,10 @@ def check_update(session: Session, settings: Settings) -> Iterator[Verdict]:
         verdicts += _endpoint_update(session, settings)
     if settings.names.image_stack in working:
         verdicts += _key_change(session, settings)
+    if {settings.names.image_stack, settings.names.endpoint_stack} <= working:
+        verdicts += _artifact_loss(session, settings)
+    if settings.names.api_stack in working:
+        verdicts += _outdated_methods(session, settings, stacks[settings.names.api_stack])
     if stacks:
         yield from verdicts or [(Result.OK, "Nothing is known that AWS would refuse.")]
 
@@ -100,6 +106,12 @@ def _hosting_change(session: Session, settings: Settings, endpoint: Endpoint) ->
     other_type = settings.instance_type not in endpoint.capacity
     if serverless and other_type:
         yield Result.FAILED, f"SageMaker cannot make an endpoint serverless. {_START_OVER}"
+    elif other_type and endpoint.has_components:
+        # Turning its autoscaling off would change how it is hosted, which needs a teardown too.
+        yield (
+            Result.FAILED,
+            f"SageMaker cannot change the instance type while autoscaling is on. {_START_OVER}",
+        )
     elif other_type and scaling_range(session, settings.names):
         yield (
             Result.FAILED,
@@ -127,9 +139,50 @@ def _key_change(session: Session, settings: Settings) -> Iterator[Verdict]:
         )
 
 
+def _artifact_loss(session: Session, settings: Settings) -> Iterator[Verdict]:
+    if settings.existing_endpoint or not capabilities(settings.backend).own_server:
+        return
+    names = settings.names
+    models = _deployed(session, names.endpoint_stack, "AWS::SageMaker::Model")
+    if any("ModelDataUrl" in model.get("PrimaryContainer", {}) for model in models):
+        yield (
+            Result.FAILED,
+            f"This change of backend deletes the model archive that {names.endpoint} runs, before "
+            f"it is updated. It could then not replace an instance. {_START_OVER}",
+        )
+
+
+def _outdated_methods(
+    session: Session, settings: Settings, stack: "StackTypeDef"
+) -> Iterator[Verdict]:
+    """A stage keeps the methods that an update deletes, as they were, until the next update."""
+    methods = _deployed(session, stack["StackName"], "AWS::ApiGateway::Method")
+    posts = [method["Integration"] for method in methods if method["HttpMethod"] == "POST"]
+    if len(posts) <= 1:
+        return
+    deployed = (
+        stack_outputs(stack).get(Output.AUTH),
+        posts[0].get("ResponseTransferMode") == "STREAM",
+        posts[0].get("TimeoutInMillis"),
+    )
+    if deployed != (settings.auth, settings.streams, settings.timeout.total_seconds() * 1000):
+        yield (
+            Result.FAILED,
+            "This deploy replaces the API's routes, and the old ones would keep their auth, "
+            "streaming and timeout. Deploy once with those three as they were, then change them.",
+        )
+
+
+def _deployed(session: Session, stack: str, kind: str) -> list[dict[str, Any]]:
+    """The properties of the stack's resources of one type."""
+    template: Any = session.cloudformation.get_template(StackName=stack)["TemplateBody"]
+    resources = template["Resources"].values()
+    return [resource["Properties"] for resource in resources if resource["Type"] == kind]
+
+
 def _repository(session: Session, settings: Settings) -> "RepositoryTypeDef | None":
-    """None too for a backend that keeps no image of its own."""
-    if not capabilities(settings.backend).own_server:
+    """None too where the settings make no image stack, and so no repository."""
+    if not (capabilities(settings.backend).own_server or needs_codebuild(settings)):
         return None
     try:
         found = session.ecr.describe_repositories(repositoryNames=[settings.names.repository])

@@ -8,9 +8,11 @@ from sagetext.account.checks.capacity import check_build, check_instance_quota
 from sagetext.account.checks.changes import check_name, check_update
 from sagetext.account.checks.findings import Finding, Result, Verdict
 from sagetext.account.checks.model import check_model
+from sagetext.account.checks.region import check_concurrency, check_region
 from sagetext.account.failures import AwsError, aws_errors
 from sagetext.account.pricing import cost_sentence, live_price
 from sagetext.account.session import Session
+from sagetext.catalog.backends import capabilities
 from sagetext.catalog.prices import hourly_estimate
 from sagetext.contract.errors import SagetextError
 from sagetext.settings import Settings
@@ -24,11 +26,14 @@ def run_checks(session: Session, settings: Settings) -> list[Finding]:
     """Changes nothing. A check that does not apply to these settings has no finding."""
     checks: dict[str, Check] = {
         BOOTSTRAP: _check_bootstrap,
+        "region": check_region,
         "name": check_name,
         "update": check_update,
         "quota": check_instance_quota,
+        "lambda": check_concurrency,
         "build": check_build,
         "model": check_model,
+        "backend": _check_backend,
         "cost": _check_cost,
     }
     signed_in = Finding("credentials", Result.OK, f"{session.identity}, in {session.region}.")
@@ -60,6 +65,12 @@ def _check_bootstrap(session: Session, settings: Settings) -> Iterator[Verdict]:
         f"{session.region} {fault} the CDK's bootstrap. `sagetext deploy` offers to add it, or "
         f"run `cdk bootstrap {bootstrap.bootstrap_target(session)}`.",
     )
+
+
+def _check_backend(session: Session, settings: Settings) -> Iterator[Verdict]:
+    warning = capabilities(settings.backend).gpu_warning
+    if warning and settings.instance.gpus and not settings.existing_endpoint:
+        yield Result.WARNING, warning
 
 
 def _check_cost(session: Session, settings: Settings) -> Iterator[Verdict]:

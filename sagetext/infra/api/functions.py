@@ -3,22 +3,22 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from aws_cdk import Aws, Duration, Stack, Token
+from aws_cdk import Aws, Duration
 from aws_cdk import aws_apigateway as apigateway
 from aws_cdk import aws_lambda as lambda_
 from aws_cdk import aws_logs as logs
 from constructs import Construct
 
+from sagetext.catalog.regions import WEB_ADAPTER
 from sagetext.contract.deadlines import Deadlines
-from sagetext.contract.errors import SagetextError
 from sagetext.contract.variables import ProxyVariable
 from sagetext.infra.functions import python_function
+from sagetext.infra.regions import require_in_region
 from sagetext.infra.target import EndpointTarget
 from sagetext.lifecycle.names import Names
 
 # Lambda Web Adapter 1.0.0, as AWS publishes it in the commercial regions.
-_WEB_ADAPTER = "753240598075:layer:LambdaAdapterLayerX86:27"
-_OTHER_PARTITIONS = ("cn-", "us-gov-", "us-iso", "eu-iso", "eusc-")
+_WEB_ADAPTER_LAYER = "753240598075:layer:LambdaAdapterLayerX86:27"
 # Lambda gives CPU in proportion, and importing boto3 on less would eat a short timeout.
 _PROXY_MEMORY = 512
 
@@ -103,11 +103,6 @@ class ApiFunctions:
         return Proxy(function, integration)
 
     def _web_adapter(self) -> lambda_.ILayerVersion:
-        region = Stack.of(self.scope).region
-        if not Token.is_unresolved(region) and region.startswith(_OTHER_PARTITIONS):
-            raise SagetextError(
-                f"Streaming needs Lambda Web Adapter, whose address in {region} is not known. Set "
-                "web_adapter_layer to its x86 layer's ARN, or use 29s with no streaming."
-            )
-        arn = f"arn:{Aws.PARTITION}:lambda:{Aws.REGION}:{_WEB_ADAPTER}"
+        require_in_region(self.scope, WEB_ADAPTER)
+        arn = f"arn:{Aws.PARTITION}:lambda:{Aws.REGION}:{_WEB_ADAPTER_LAYER}"
         return lambda_.LayerVersion.from_layer_version_arn(self.scope, "WebAdapter", arn)

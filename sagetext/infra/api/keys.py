@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 
 from aws_cdk import aws_apigateway as apigateway
 from constructs import Construct
@@ -34,10 +35,15 @@ def add_keys(
     scope: Construct, api: apigateway.RestApi, name: str, keys: Mapping[str, Key], rate_limit: float
 ) -> dict[str, apigateway.IApiKey]:
     _check(keys, rate_limit)
-    return {
+    made = {
         key_name: _add_key(Construct(scope, f"Key-{key_name}"), api, f"{name}-{key_name}", key)
         for key_name, key in keys.items()
     }
+    # API Gateway runs one CreateUsagePlanKey at a time in a region, and refuses a second with 409.
+    links = [c for c in scope.node.find_all() if isinstance(c, apigateway.CfnUsagePlanKey)]
+    for earlier, later in pairwise(links):
+        later.node.add_dependency(earlier)
+    return made
 
 
 def _add_key(scope: Construct, api: apigateway.RestApi, name: str, key: Key) -> apigateway.IApiKey:

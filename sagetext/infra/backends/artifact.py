@@ -6,6 +6,7 @@ from typing import Literal
 from aws_cdk import Aws, Duration, RemovalPolicy, Stack
 from aws_cdk import aws_kms as kms
 from aws_cdk import aws_s3 as s3
+from constructs import Construct
 
 from sagetext.catalog.backends import capabilities
 from sagetext.contract.variables import ServerVariable
@@ -16,6 +17,7 @@ from sagetext.infra.backends.base import model_source
 from sagetext.infra.image.build import Build
 from sagetext.infra.image.context import BuildContext
 from sagetext.infra.image.job import ObjectResult
+from sagetext.infra.image.repository import image_repository
 from sagetext.infra.logs import RETENTION
 from sagetext.infra.zips import source_files
 from sagetext.settings import Settings
@@ -74,6 +76,9 @@ def build_artifact(stack: Stack, settings: Settings, context: BuildContext) -> s
     encryption_key = (
         kms.Key.from_key_arn(stack, "ArtifactKey", settings.kms_key) if settings.kms_key else None
     )
+    # Under the ids that the sagetext backend gives it. This stack is updated before the endpoint,
+    # so a change of backend would otherwise delete the image that the endpoint still runs.
+    image_repository(Construct(stack, "Image"), settings.name, encryption_key)
     bucket = s3.Bucket(
         stack,
         "Artifacts",

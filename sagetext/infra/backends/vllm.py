@@ -39,6 +39,8 @@ class Vllm(WeightsBackend):
             "DTYPE": "float32" if settings.precision == "exact" else "auto",
             # Else the model's own generation_config.json would change the routes' defaults.
             "GENERATION_CONFIG": "vllm",
+            # By default it will not start unless the KV cache holds the model's whole context.
+            "MAX_MODEL_LEN": "auto",
             "MAX_NUM_SEQS": settings.max_batch_size,
         }
         return Container(

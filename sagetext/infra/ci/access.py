@@ -23,6 +23,8 @@ class PipelineTarget:
     """By default, the stack's."""
     model: S3Source | None = None
     """Where the model is in S3, so that its version can be read. By default, it is not."""
+    kms_key: str | None = None
+    """The ARN of the key that encrypts its logs, so that they can be read. By default, none."""
 
     def arn(self, service: str, resource: str) -> str:
         return f"arn:{Aws.PARTITION}:{service}:{self.region}:{Aws.ACCOUNT_ID}:{resource}"
@@ -63,6 +65,8 @@ def read_access(target: PipelineTarget, qualifier: str) -> Iterator[Access]:
     yield Access(
         [
             "application-autoscaling:DescribeScalableTargets",
+            "cloudformation:DescribeType",
+            "lambda:GetAccountSettings",
             "pricing:GetProducts",
             "sagemaker:ListEndpoints",
             "servicequotas:GetServiceQuota",

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Sequence
 
 from aws_cdk import DefaultStackSynthesizer, Duration
 from aws_cdk import aws_iam as iam
+from aws_cdk import aws_kms as kms
 from constructs import Construct
 
 from sagetext.contract.errors import SagetextError
 from sagetext.infra.acknowledgments import acknowledge_wildcard
 from sagetext.infra.ci.access import Access, PipelineTarget, deploy_access, read_access
+from sagetext.infra.logs import allow_log_key
 
 _ISSUER = "token.actions.githubusercontent.com"
 _AUDIENCE = "sts.amazonaws.com"
@@ -25,6 +27,7 @@ class GitHubRoles(Construct):
     :param targets: The deployments, each with the GitHub environment that may deploy it.
     :param provider_arn: The account's provider for GitHub. By default a new one, which fails to
         deploy where the account has one already.
+    :param branch: Let this branch's jobs deploy every target, in place of GitHub environments.
     """
 
     def __init__(
@@ -35,10 +38,15 @@ class GitHubRoles(Construct):
         repository: str,
         targets: Sequence[PipelineTarget],
         provider_arn: str | None = None,
+        branch: str | None = None,
     ) -> None:
         super().__init__(scope, id)
         self._repositories = _subject_forms(repository)
         _check_environments(targets)
+        if branch is not None and not re.fullmatch(r"[A-Za-z0-9._/-]+", branch):
+            raise SagetextError(
+                f"github_branch {branch!r} will not do. Name one branch, as in main."
+            )
         if provider_arn and not provider_arn.endswith(f":oidc-provider/{_ISSUER}"):
             raise SagetextError(
                 f"github_oidc_provider is not GitHub's. Its ARN ends in :oidc-provider/{_ISSUER}."
@@ -55,13 +63,17 @@ class GitHubRoles(Construct):
             # A first build and an endpoint's start can outlast an hour.
             target.environment: self._role(
                 f"Deploy-{target.environment}",
-                f"environment:{target.environment}",
+                f"ref:refs/heads/{branch}" if branch else f"environment:{target.environment}",
                 deploy_access(target, qualifier),
                 hours=2,
             )
             for target in targets
         }
         """By GitHub environment."""
+        for index, target in enumerate(targets):
+            if target.kms_key:
+                key = kms.Key.from_key_arn(self, f"LogKey{index}", target.kms_key)
+                allow_log_key(self.deploy_roles[target.environment], key)
 
     def _new_provider(self) -> str:
         url = f"https://{_ISSUER}"

@@ -42,6 +42,11 @@ class Capacity:
         return self.min_instances < self.max_instances
 
     @property
+    def scales_instances(self) -> bool:
+        """Whether autoscaling sets the variant's instance count, and not a component's copies."""
+        return self.scales and not self.scales_to_zero
+
+    @property
     def scales_to_zero(self) -> bool:
         return self.min_instances == 0
 

@@ -41,7 +41,7 @@ def join_vpc(
         )
     groups = groups or [ec2.SecurityGroup(scope, "SecurityGroup", vpc=vpc)]
     role.allow_network_interfaces()
-    role.dependencies.append(selected.internet_connectivity_established)
+    role.dependencies += [selected.internet_connectivity_established, *groups]
     return Network(
         subnets=selected.subnet_ids,
         security_group_ids=[group.security_group_id for group in groups],

@@ -1,8 +1,9 @@
 """What SageMaker may do on the endpoint's behalf."""
 
+import hashlib
+import json
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from aws_cdk import Aws, Stack, Token
 from aws_cdk import aws_iam as iam
@@ -49,34 +50,37 @@ class EndpointRole:
         )
         self.dependencies: list[IDependable] = [self.role]
 
-    def allow(
-        self,
-        actions: Sequence[str],
-        resources: Sequence[str],
-        why_wild: str = "",
-        conditions: Mapping[str, Any] | None = None,
-    ) -> None:
-        statement = iam.PolicyStatement(actions=actions, resources=resources, conditions=conditions)
+    def allow(self, actions: Sequence[str], resources: Sequence[str], why_wild: str = "") -> None:
+        statement = iam.PolicyStatement(actions=actions, resources=resources)
         if policy := self.role.add_to_principal_policy(statement).policy_dependable:
             self.dependencies.append(policy)
         for resource in resources if why_wild else ():
             acknowledge_wildcard(self.role, resource, why_wild)
 
-    def allow_start(self, container: Container) -> None:
-        if container.image_uri:
-            self.allow(["ecr:GetAuthorizationToken"], ["*"], "This action takes no resource.")
-            region = Stack.of(self._scope).region
-            self.allow(
-                _PULL, [container.repository_arn or _repository_arn(container.image_uri, region)]
-            )
-        if container.model_data:
-            bucket, _, key = container.model_data.removeprefix("s3://").partition("/")
-            bucket_arn = f"arn:{Aws.PARTITION}:s3:::{bucket}"
-            self.allow(["s3:ListBucket"], [bucket_arn])
-            if container.data_is_prefix:
-                self.allow(["s3:GetObject"], [f"{bucket_arn}/{key}*"], "The model's own files.")
-            else:
-                self.allow(["s3:GetObject"], [f"{bucket_arn}/{key}"])
+    def allow_start(self, container: Container, key: kms.IKey | None) -> None:
+        """What an instance needs in order to start, in a policy that is replaced, never updated.
+
+        CloudFormation deletes the old policy only after the endpoint has been updated, so the old
+        fleet can still replace an instance while the new one starts.
+        """
+        statements = [
+            *_image_statements(container, Stack.of(self._scope).region),
+            *_data_statements(container),
+            *(_key_statements(key, container) if key else ()),
+        ]
+        if not statements:
+            return
+        # With the path, so that two endpoints which share a role do not share a policy's name.
+        granted = [self._scope.node.path, *(each.to_json() for each in statements)]
+        described = Stack.of(self._scope).resolve(granted)
+        digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:8]
+        policy = iam.Policy(self._scope, f"Start{digest}", statements=statements)
+        self.role.attach_inline_policy(policy)
+        self.dependencies.append(policy)
+        for resource in (each for statement in statements for each in statement.resources):
+            if resource.endswith("*"):
+                reason = "GetAuthorizationToken takes no resource, and a model is a whole prefix."
+                acknowledge_wildcard(policy, resource, reason)
 
     def allow_reporting(self, log_group_names: Sequence[str]) -> None:
         arns = [log_group_arn(self._scope, name) for name in log_group_names]
@@ -84,16 +88,36 @@ class EndpointRole:
         self.allow(["logs:CreateLogGroup"], [arn.removesuffix(":*") for arn in arns])
         self.allow(["cloudwatch:PutMetricData"], ["*"], "This action takes no resource.")
 
-    def allow_key(self, key: kms.IKey, container: Container) -> None:
-        reads = ["kms:Decrypt"] if container.model_data else []
-        self.allow(["kms:DescribeKey", *reads], [key.key_arn])
-        for_aws = {"Bool": {"kms:GrantIsForAWSResource": "true"}}
-        self.allow(["kms:CreateGrant"], [key.key_arn], conditions=for_aws)
-
     def allow_network_interfaces(self) -> None:
         self.allow(
             _NETWORK_INTERFACES, ["*"], "SageMaker makes the interfaces, so none has a name."
         )
+
+
+def _image_statements(container: Container, region: str) -> Iterator[iam.PolicyStatement]:
+    if container.image_uri:
+        repository = container.repository_arn or _repository_arn(container.image_uri, region)
+        yield iam.PolicyStatement(actions=["ecr:GetAuthorizationToken"], resources=["*"])
+        yield iam.PolicyStatement(actions=_PULL, resources=[repository])
+
+
+def _data_statements(container: Container) -> Iterator[iam.PolicyStatement]:
+    if container.model_data:
+        bucket, _, key = container.model_data.removeprefix("s3://").partition("/")
+        bucket_arn = f"arn:{Aws.PARTITION}:s3:::{bucket}"
+        objects = f"{bucket_arn}/{key}{'*' if container.data_is_prefix else ''}"
+        yield iam.PolicyStatement(actions=["s3:ListBucket"], resources=[bucket_arn])
+        yield iam.PolicyStatement(actions=["s3:GetObject"], resources=[objects])
+
+
+def _key_statements(key: kms.IKey, container: Container) -> Iterator[iam.PolicyStatement]:
+    reads = ["kms:Decrypt"] if container.model_data else []
+    yield iam.PolicyStatement(actions=["kms:DescribeKey", *reads], resources=[key.key_arn])
+    yield iam.PolicyStatement(
+        actions=["kms:CreateGrant"],
+        resources=[key.key_arn],
+        conditions={"Bool": {"kms:GrantIsForAWSResource": "true"}},
+    )
 
 
 def _repository_arn(image_uri: str, region: str) -> str:

@@ -19,11 +19,11 @@ def rollback_config(
     config_name: str,
     instances: int,
 ) -> CfnEndpoint.DeploymentConfigProperty:
-    # The role knows the alarm by name, since the alarm waits for a config that waits for the role.
-    name = f"{target.endpoint_name}-rollback"
+    prefix = f"{target.endpoint_name}-rollback"
     role.allow(
         ["cloudwatch:DescribeAlarms"],
-        [f"arn:{Aws.PARTITION}:cloudwatch:{Aws.REGION}:{Aws.ACCOUNT_ID}:alarm:{name}"],
+        [f"arn:{Aws.PARTITION}:cloudwatch:{Aws.REGION}:{Aws.ACCOUNT_ID}:alarm:{prefix}*"],
+        "Naming the alarm's ARN would make a dependency cycle: role, alarm, config, role.",
     )
     alarm = cloudwatch.Metric(
         namespace="AWS/SageMaker",
@@ -35,7 +35,8 @@ def rollback_config(
     ).create_alarm(
         scope,
         "RollbackAlarm",
-        alarm_name=name,
+        # A new name makes a new alarm. An updated one would keep the state of the failed fleet.
+        alarm_name=f"{prefix}-{config_name}",
         alarm_description=f"The new fleet of {target.endpoint_name} fails requests or times out.",
         threshold=1,
         evaluation_periods=3,

@@ -8,10 +8,11 @@ from sagetext.infra.endpoint.capacity import Capacity
 from sagetext.infra.target import EndpointTarget
 
 _Policy = autoscaling.CfnScalingPolicy
-# An instance takes minutes to start, so leaving is slower than joining.
+# An instance takes minutes to start, so scaling in waits longer than scaling out.
 _SCALE_OUT_COOLDOWN = 120
 _SCALE_IN_COOLDOWN = 600
-_WAKE_COOLDOWN = 300
+# Longer than a GPU instance takes to wake, or the failing requests would start a second one.
+_WAKE_COOLDOWN = 900
 
 
 class EndpointScaling(Construct):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from aws_cdk import Annotations, CfnResource
+from aws_cdk import Annotations, CfnResource, Duration
 from aws_cdk import aws_ec2 as ec2
 from aws_cdk import aws_iam as iam
 from aws_cdk import aws_kms as kms
@@ -13,6 +13,7 @@ from constructs import Construct
 
 from sagetext.catalog.backends import capabilities
 from sagetext.catalog.instances import Instance
+from sagetext.catalog.regions import hosting_features
 from sagetext.contract.variables import ServerVariable
 from sagetext.infra.endpoint.capacity import Capacity
 from sagetext.infra.endpoint.network import join_vpc
@@ -26,9 +27,14 @@ from sagetext.infra.endpoint.variants import (
     production_variant,
 )
 from sagetext.infra.hosting import Container
-from sagetext.infra.logs import ServiceLogRetention
+from sagetext.infra.logs import ServiceLogRetention, allow_log_key
+from sagetext.infra.regions import require_in_region
 from sagetext.infra.target import EndpointTarget, check_name
 from sagetext.lifecycle.names import VARIANT, Names
+
+# After DeleteEndpoint returns, SageMaker uses the role for some minutes to retire KMS grants and
+# delete network interfaces.
+_CLEAN_UP = Duration.minutes(5)
 
 
 class TextEndpoint(Construct):
@@ -45,7 +51,7 @@ class TextEndpoint(Construct):
     :param serverless_memory: In MB. The default is the most that a new account gets.
     :param serverless_concurrency: The most requests that a serverless endpoint runs at once.
     :param component_memory: The MB that a copy reserves where `min_instances` is 0. By default,
-        half of a CPU instance.
+        1,024.
     :param inference_ami_version: By default, on a GPU type, the one whose driver runs CUDA 13.
     :param rollback_on_alarm: Watch each update, and go back if the new fleet fails requests.
     :param server_metrics: Turn the figures that our server logs into CloudWatch metrics.
@@ -96,6 +102,9 @@ class TextEndpoint(Construct):
         )
         capacity.check_can_host(container, rollback=rollback_on_alarm, in_vpc=vpc is not None)
         ami_version = capacity.ami_version(container, inference_ami_version)
+        require_in_region(
+            self, *hosting_features(capacity.instance, component=capacity.uses_component)
+        )
         self._warn_of_idle_chips()
 
         self.target = EndpointTarget(
@@ -110,18 +119,23 @@ class TextEndpoint(Construct):
         log_groups = [names.endpoint_log_group]
         log_groups += [names.component_log_group] if capacity.uses_component else []
         self._grants = EndpointRole(self, role)
-        self._grants.allow_start(container)
+        self._grants.allow_start(container, encryption_key)
         self._grants.allow_reporting(log_groups)
         if encryption_key:
-            self._grants.allow_key(encryption_key, container)
+            allow_log_key(self._grants.role, encryption_key)
         self.role = self._grants.role
         """The role that SageMaker assumes."""
 
         self._network = join_vpc(self, self._grants, vpc, vpc_subnets, security_groups)
         model = self._model(name)
-        config_name = self._config(model, ami_version, encryption_key)
+        config_name = self._config(model, ami_version, encryption_key, rollback_on_alarm)
         endpoint = sagemaker.CfnEndpoint(
-            self, "Endpoint", endpoint_name=names.endpoint, endpoint_config_name=config_name
+            self,
+            "Endpoint",
+            endpoint_name=names.endpoint,
+            endpoint_config_name=config_name,
+            # Otherwise an update would restart a busy fleet at min_instances.
+            retain_all_variant_properties=capacity.scales_instances or None,
         )
         if rollback_on_alarm:
             endpoint.deployment_config = rollback_config(
@@ -135,8 +149,12 @@ class TextEndpoint(Construct):
             log_group_names=log_groups,
             retention=log_retention,
             encryption_key=encryption_key,
+            delay_deletion=_CLEAN_UP if encryption_key or vpc else None,
         )
         endpoint.node.add_dependency(retention)
+        if encryption_key or vpc:
+            # Deletion runs in reverse: the endpoint, then the delay, then the role.
+            retention.resource.node.add_dependency(*self._grants.dependencies)
         if server_metrics and capabilities(container.backend).own_server:
             metrics = ServerMetrics(self, "Metrics", name=name, log_group_name=log_groups[-1])
             metrics.node.add_dependency(retention)
@@ -186,13 +204,20 @@ class TextEndpoint(Construct):
         return model
 
     def _config(
-        self, model: sagemaker.CfnModel, ami_version: str | None, key: kms.IKey | None
+        self,
+        model: sagemaker.CfnModel,
+        ami_version: str | None,
+        key: kms.IKey | None,
+        rollback: bool,
     ) -> str:
         capacity = self._capacity
+        # UpdateEndpoint refuses the config that is in use, so each option that changes only the
+        # endpoint's own properties also changes the config's id.
+        options = {"Scaled": capacity.scales_instances, "Watched": rollback}
         variant = production_variant(capacity, self._container, model.attr_model_name, ami_version)
         config = sagemaker.CfnEndpointConfig(
             self,
-            "Config",
+            "Config" + "".join(name for name, on in options.items() if on),
             production_variants=[variant],
             # A local disk has a hardware key of its own, and SageMaker may refuse another.
             kms_key_id=key.key_arn if key and not capacity.instance.local_disk else None,

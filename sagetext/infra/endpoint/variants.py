@@ -7,6 +7,8 @@ from sagetext.infra.hosting import Container
 from sagetext.lifecycle.names import VARIANT
 
 _Variant = CfnEndpointConfig.ProductionVariantProperty
+# A reservation, not a cap. SageMaker has refused a quarter of an instance's memory.
+_COMPONENT_MEMORY_MB = 1024
 
 
 def container_definition(container: Container) -> CfnModel.ContainerDefinitionProperty:
@@ -74,7 +76,8 @@ def component_specification(
 ) -> CfnInferenceComponent.InferenceComponentSpecificationProperty:
     """One copy to an instance, since a server uses every core or GPU that it finds."""
     instance, memory = capacity.instance, capacity.component_memory
-    half_the_memory = (instance.memory_gib or 2) * 512
+    # Two copies cannot both reserve more than half of the cores, or all of the GPUs.
+    cores = instance.cpus / 2 + 0.25 if instance.cpus and not instance.gpus else None
     timeout = _startup_seconds(container)
     startup = CfnInferenceComponent.InferenceComponentStartupParametersProperty(
         container_startup_health_check_timeout_in_seconds=timeout,
@@ -86,8 +89,8 @@ def component_specification(
         compute_resource_requirements=(
             CfnInferenceComponent.InferenceComponentComputeResourceRequirementsProperty(
                 number_of_accelerator_devices_required=instance.gpus or None,
-                # The host keeps some memory, so two halves never fit. GPUs do that job themselves.
-                min_memory_required_in_mb=memory or (1024 if instance.gpus else half_the_memory),
+                number_of_cpu_cores_required=cores,
+                min_memory_required_in_mb=memory or _COMPONENT_MEMORY_MB,
             )
         ),
     )

@@ -12,11 +12,13 @@ from aws_cdk import aws_logs as logs
 from aws_cdk import aws_s3_assets as s3_assets
 from constructs import Construct
 
+from sagetext.catalog.regions import CODEBUILD
 from sagetext.infra.acknowledgments import acknowledge, acknowledge_wildcard
 from sagetext.infra.grants import allow
 from sagetext.infra.image.context import MODEL_ARCHIVE, BuildContext
 from sagetext.infra.image.job import PUSH_ACTIONS, ArtifactResource, ImageResult, ObjectResult
-from sagetext.infra.logs import keep_logs
+from sagetext.infra.logs import allow_log_key, keep_logs
+from sagetext.infra.regions import require_in_region
 from sagetext.infra.zips import write_zip
 from sagetext.lifecycle.names import Names
 from sagetext.models.fingerprint import file_digest
@@ -65,6 +67,7 @@ class Build(ArtifactResource):
         log_retention: logs.RetentionDays = logs.RetentionDays.TWO_WEEKS,
     ) -> None:
         super().__init__(scope, id, name=name, purpose=purpose, log_retention=log_retention)
+        require_in_region(self, CODEBUILD)
         self.role = iam.Role(
             self, "Role", assumed_by=iam.ServicePrincipal("codebuild.amazonaws.com")
         )
@@ -75,6 +78,7 @@ class Build(ArtifactResource):
             allow(self.role, ["secretsmanager:GetSecretValue"], *self._secret(hub_token_secret))
         if encryption_key:
             allow(self.role, ["kms:Decrypt", "kms:GenerateDataKey"], encryption_key.key_arn)
+            allow_log_key(self.role, encryption_key)
         self._allow_writing(result)
 
         log_name = f"{Names(name).log_group_prefix}{purpose}-build"
@@ -160,8 +164,7 @@ class Build(ArtifactResource):
     def _allow_running(self, log_group: logs.ILogGroup) -> None:
         actions = ["logs:CreateLogGroup", "logs:CreateLogStream", "logs:PutLogEvents"]
         allow(self.role, actions, log_group.log_group_arn)
-        arn = log_group.log_group_arn
-        allow(self._function, ["logs:GetLogEvents"], arn.removesuffix(":*"), arn)
+        allow(self._function, ["logs:GetLogEvents"], log_group.log_group_arn)
         acknowledge_wildcard(self, log_group.log_group_arn, "The streams of the build's own log.")
         actions = ["codebuild:StartBuild", "codebuild:BatchGetBuilds", "codebuild:StopBuild"]
         allow(self._function, actions, self.project.project_arn)

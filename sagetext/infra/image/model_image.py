@@ -4,8 +4,7 @@ import hashlib
 from pathlib import Path
 from typing import Literal
 
-from aws_cdk import Aws, RemovalPolicy, Stack
-from aws_cdk import aws_ecr as ecr
+from aws_cdk import Aws, Stack
 from aws_cdk import aws_kms as kms
 from aws_cdk import aws_logs as logs
 from constructs import Construct
@@ -16,6 +15,7 @@ from sagetext.infra.image.context import BuildContext
 from sagetext.infra.image.copy import ImageCopy, local_build
 from sagetext.infra.image.handler import Handler, add_handler
 from sagetext.infra.image.job import ImageResult
+from sagetext.infra.image.repository import image_repository
 from sagetext.lifecycle.images import ImageUri
 from sagetext.lifecycle.names import Names
 from sagetext.models.families import needs_torch
@@ -68,15 +68,7 @@ class ModelImage(Construct):
         self.instance = Instance(instance_type)
         self._keep_images = keep_images
         self._log_retention = log_retention
-        self.repository = ecr.Repository(
-            self,
-            "Repository",
-            repository_name=Names(name).repository,
-            image_tag_mutability=ecr.TagMutability.IMMUTABLE,
-            encryption_key=encryption_key,
-            removal_policy=RemovalPolicy.DESTROY,
-            empty_on_delete=True,
-        )
+        self.repository = image_repository(self, name, encryption_key)
         if image not in ("codebuild", "docker"):
             self.tag = hashlib.sha256(f"{image} {self._architecture}".encode()).hexdigest()[:32]
             self._copy(image, self._repository_arn(ImageUri.parse(image)))

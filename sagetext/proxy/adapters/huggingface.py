@@ -89,4 +89,7 @@ def _invoke(endpoint: Endpoint, request: dict[str, Any]) -> bytes:
             ) from None
         if error.status == 503 and "No worker is available" in error.text:
             raise queue_full() from None
+        # The toolkit answers 400 to any exception, and the request has passed our own validation.
+        if error.status == 400:
+            raise ContainerError(500, error.text) from None
         raise
