@@ -12,6 +12,7 @@ from botocore.awsrequest import AWSResponse
 from botocore.validate import ParamValidator
 
 from sagetext.lifecycle.names import DEPLOYMENT_TAG, Names
+from tests.infra.policies import Call
 
 ACCOUNT = "123456789012"
 NAME = "demo-gpt2"
@@ -32,14 +33,6 @@ class Refusal:
 
 DENIED = Refusal("AccessDeniedException")
 THROTTLED = Refusal("ThrottlingException", "Rate exceeded")
-
-
-@dataclass(frozen=True)
-class Call:
-    service: str
-    operation: str
-    region: str
-    parameters: dict
 
 
 def _new_session(**options):
@@ -109,6 +102,8 @@ class Account:
             "ListAWSDefaultServiceQuotas": lambda call: _quota_pages(self.default_quotas)(call),
             "GetProducts": self._products,
             "DescribeRegions": {"Regions": [{"RegionName": "us-east-1"}]},
+            "DescribeType": lambda call: {"TypeName": call.parameters["TypeName"]},
+            "GetAccountSettings": {"AccountLimit": {"ConcurrentExecutions": 1000}},
             "ListApps": {"Apps": []},
         }
 

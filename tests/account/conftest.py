@@ -11,6 +11,7 @@ import pytest
 
 from sagetext.cli import main
 from tests.account.aws import MODEL, Account
+from tests.infra.policies import NEEDS_NO_PERMISSION, WHOLE_ACCOUNT, action
 
 # Stands in for the CDK's command line, which tests/emulator runs for real.
 _CDK = """
@@ -78,16 +79,22 @@ class Ran:
 
 
 @pytest.fixture
-def sagetext(account, app, monkeypatch, capfd):
-    """Runs a command. With `answer`, it has a terminal at which that is typed."""
+def sagetext(account, app, monkeypatch, capfd, pipeline_role):
+    """Runs a command. With `answer`, it has a terminal at which that is typed.
+
+    Every call that it makes to AWS must be one that the pipeline's role allows.
+    """
 
     def run(*words, answer=None):
         typed = iter([f"{answer}\n"])
         stdin = SimpleNamespace(isatty=lambda: answer is not None, readline=lambda: next(typed))
         monkeypatch.setattr(sys, "stdin", stdin)
         monkeypatch.setattr(sys, "argv", ["sagetext", *words])
+        earlier = len(account.calls)
         with pytest.raises(SystemExit) as stop:
             main()
+        asked = {action(call.service, call.operation) for call in account.calls[earlier:]}
+        assert asked - pipeline_role.actions <= NEEDS_NO_PERMISSION | WHOLE_ACCOUNT
         return Ran(stop.value.code, *capfd.readouterr())
 
     return run

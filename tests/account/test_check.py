@@ -31,7 +31,7 @@ def test_a_ready_account_passes_with_the_live_price_and_is_not_changed(sagetext,
     account.prices["ml.t2.medium"] = 0.07
     ran = sagetext("check")
     assert ran.status == 0
-    assert [line.split()[0] for line in ran.out.splitlines()] == ["ok"] * 8
+    assert [line.split()[0] for line in ran.out.splitlines()] == ["ok"] * 10
     assert "$0.070 an hour; at most $1.68 before it expires" in ran.out
     assert f"account {ACCOUNT}, us-east-1" in ran.err
     assert all(call.operation.startswith(("Get", "List", "Describe")) for call in account.calls)
@@ -74,12 +74,14 @@ def test_the_bootstrap_is_that_of_the_apps_qualifier(check, account, app):
 def test_what_aws_will_not_tell_is_unknown_and_never_passed(sagetext, account, refusal):
     for operation in ("GetParameter", "DescribeStacks", "GetServiceQuota", "ListServiceQuotas"):
         account.scripts[operation] = refusal
-    account.scripts["GetProducts"] = refusal
+    for operation in ("GetProducts", "DescribeType", "GetAccountSettings"):
+        account.scripts[operation] = refusal
     ran = sagetext("check", "--json")
     results = {finding["check"]: finding["result"] for finding in ran.json["findings"]}
     assert ran.status == 3
     assert results == {
         **dict.fromkeys(("bootstrap", "name", "update", "quota", "build"), "unknown"),
+        **dict.fromkeys(("region", "lambda"), "unknown"),
         **dict.fromkeys(("credentials", "model", "cost"), "ok"),
     }
     assert "prices of December 2026" in ran.out
@@ -277,3 +279,74 @@ def test_a_first_deploy_that_failed_can_be_repeated_unless_it_is_protected(check
     assert check("update")[0] == "ok"
     account.stack(f"{NAME}-Image", EnableTerminationProtection=True)
     assert "--no-enable-termination-protection" in check("update")[1]
+
+
+def test_the_region_is_asked_for_what_the_settings_need(check, account, monkeypatch):
+    def without_components(call):
+        missing = call.parameters["TypeName"].endswith("InferenceComponent")
+        return Refusal("TypeNotFoundException") if missing else {}
+
+    account.scripts["DescribeType"] = without_components
+    assert check("region")[0] == "ok"
+    result, said = check("region", instance_type="ml.m5.large", min_instances=0)
+    assert result == "failed" and "Set min_instances = 1" in said
+    monkeypatch.setenv("AWS_REGION", "me-south-1")
+    result, said = check("region", streaming="true")
+    assert result == "failed" and '"ml.m5.large"' in said and "web_adapter_layer" in said
+
+
+def test_a_new_accounts_limit_on_functions_warns_with_the_request(check, account):
+    account.scripts["GetAccountSettings"] = {"AccountLimit": {"ConcurrentExecutions": 10}}
+    result, said = check("lambda")
+    assert result == "warning" and "10 functions" in said and "--service-code lambda" in said
+    assert check("lambda", rate_limit=1, timeout="10s")[0] == "ok"
+
+
+def test_the_hugging_face_image_on_a_gpu_warns(check):
+    result, said = check("backend", backend="huggingface", instance_type="ml.g5.xlarge")
+    assert result == "warning" and "cannot import torch" in said
+
+
+def test_an_autoscaled_update_needs_quota_for_the_live_fleet_again(check, account):
+    account.deployment(kind="ml.m5.large", count=2)
+    account.quotas["ml.m5.large for endpoint usage"] = 3
+    said = check("quota", instance_type="ml.m5.large", max_instances=3)[1]
+    assert "starts 2 before it stops the 2 now running" in said
+
+
+def test_a_new_type_at_zero_instances_is_advised_the_teardown_alone(check, account):
+    account.deployment(kind="ml.m5.large")
+    account.amend(
+        "DescribeEndpointConfig", lambda reply, _: reply["ProductionVariants"][0].pop("ModelName")
+    )
+    result, said = check("update", instance_type="ml.m5.xlarge", min_instances=0)
+    assert result == "failed" and "sagetext teardown" in said and "old type" not in said
+
+
+def deployed_with(account, stack, kind, *properties):
+    resources = {str(n): {"Type": kind, "Properties": each} for n, each in enumerate(properties)}
+    account.scripts["GetTemplate"] = lambda call: (
+        {"TemplateBody": {"Resources": resources}, "ResponseMetadata": {}}
+        if call.parameters["StackName"].endswith(stack)
+        else None
+    )
+
+
+def test_a_change_of_backend_may_not_delete_the_archive_that_the_endpoint_runs(check, account):
+    account.deployment()
+    model = {"PrimaryContainer": {"ModelDataUrl": "s3://artifacts/model.tar.gz"}}
+    deployed_with(account, "Endpoint", "AWS::SageMaker::Model", model)
+    result, said = check("update")
+    assert result == "failed" and "deletes the model archive" in said
+    assert check("update", backend="triton")[0] == "ok"
+
+
+def test_an_api_with_a_method_for_each_route_must_be_upgraded_before_it_is_changed(check, account):
+    account.deployment()
+    method = {"HttpMethod": "POST", "Integration": {"TimeoutInMillis": 29_000}}
+    deployed_with(account, "Api", "AWS::ApiGateway::Method", method, method)
+    assert check("update")[0] == "ok"
+    for change in ({"auth": "bearer"}, {"streaming": "true"}, {"timeout": "20s"}):
+        assert check("update", **change)[0] == "failed"
+    deployed_with(account, "Api", "AWS::ApiGateway::Method", method)
+    assert check("update", auth="bearer")[0] == "ok"

@@ -6,11 +6,16 @@ from pathlib import Path
 
 import botocore.session
 import pytest
+from aws_cdk import CfnOutput, Stack
 from botocore import xform_name
 
 from sagetext.contract.errors import SagetextError
+from sagetext.infra.ci import GitHubRoles, PipelineTarget
 from tests.account.aws import ACCOUNT, NAME
-from tests.fixtures.synthesis import flatten, read_assembly
+from tests.fixtures.synthesis import read_assembly
+from tests.infra import policies
+from tests.infra.matrix import KEY_ARN
+from tests.infra.policies import NEEDS_NO_PERMISSION, WHOLE_ACCOUNT, action, policy_faults
 
 ROOT = Path(__file__).resolve().parents[2]
 ISSUER = "token.actions.githubusercontent.com"
@@ -24,88 +29,18 @@ region = "eu-west-1"
 expires_after = "never"
 account = "{"9" * 12}"
 """
-# Where IAM's name differs from boto3's.
-PREFIXES = {"service-quotas": "servicequotas"}
-ACTIONS = {
-    "GetApiKey": "apigateway:GET",
-    "HeadObject": "s3:GetObject",
-    "ListObjectVersions": "s3:ListBucketVersions",
-    "DeleteObjects": "s3:DeleteObjectVersion",
-}
-NEEDS_NO_PERMISSION = {"sts:GetCallerIdentity"}
-# Only `status --all` makes these, and a pipeline has no business across the account.
-WHOLE_ACCOUNT = {"ec2:DescribeRegions", "sagemaker:ListApps", "sagemaker:ListNotebookInstances"}
 
 
-def action(service, operation):
-    return ACTIONS.get(operation, f"{PREFIXES.get(service, service)}:{operation}")
-
-
-def resources(call):
-    """The ARNs against which IAM judges a call, by AWS's service authorization reference."""
-    given = call.parameters
-    arn = f"arn:aws:{call.service}:{call.region}:{ACCOUNT}:"
-    if stack := given.get("StackName"):
-        return [stack if stack.startswith("arn:") else f"{arn}stack/{stack}/1-2-3"]
-    if call.service == "ssm":
-        return [f"{arn}parameter{name}" for name in given.get("Names") or [given["Name"]]]
-    if call.service == "s3":
-        keys = [each["Key"] for each in given.get("Delete", {}).get("Objects", [])]
-        paths = [f"/{key}" for key in keys + ([given["Key"]] if "Key" in given else [])]
-        return [f"arn:aws:s3:::{given['Bucket']}{path}" for path in paths or [""]]
-    if group := given.get("logGroupName"):
-        return [f"{arn}log-group:{group}:log-stream:{given.get('logStreamName', '')}"]
-    if key := given.get("apiKey"):
-        return [f"arn:aws:apigateway:{call.region}::/apikeys/{key}"]
-    if repositories := given.get("repositoryNames"):
-        return [f"{arn}repository/{name}" for name in repositories]
-    for field, kind in (
-        ("EndpointName", "endpoint"),
-        ("EndpointConfigName", "endpoint-config"),
-        ("InferenceComponentName", "inference-component"),
-    ):
-        if field in given:
-            return [f"{arn}{kind}/{given[field].lower()}"]
-    return ["*"]
-
-
-def listed(value):
-    return value if isinstance(value, list) else [value]
-
-
-class Role:
+class Role(policies.Role):
     def __init__(self, template, output):
         logical_id = template["Outputs"][output]["Value"]["Fn::GetAtt"][0]
-        (trust,) = template["Resources"][logical_id]["Properties"]["AssumeRolePolicyDocument"][
-            "Statement"
-        ]
-        self.trust = trust
-        (policy,) = (p for p in template.all("IAM::Policy") if p["Roles"] == [{"Ref": logical_id}])
-        self.grants = {
-            (name, _resolved(resource))
-            for statement in policy["PolicyDocument"]["Statement"]
-            for name in listed(statement["Action"])
-            for resource in listed(statement["Resource"])
-        }
-        self.actions = {name for name, _ in self.grants}
+        super().__init__(template, logical_id)
+        trust = template["Resources"][logical_id]["Properties"]["AssumeRolePolicyDocument"]
+        (self.trust,) = trust["Statement"]
 
     def admits(self, subject):
         patterns = self.trust["Condition"]["StringLike"][f"{ISSUER}:sub"]
         return any(fnmatchcase(subject, pattern) for pattern in patterns)
-
-    def may(self, name, resource):
-        return any(name == granted and fnmatchcase(resource, on) for granted, on in self.grants)
-
-    def refused(self, calls):
-        wanted = {(action(c.service, c.operation), arn) for c in calls for arn in resources(c)}
-        return {
-            pair for pair in wanted if pair[0] not in NEEDS_NO_PERMISSION and not self.may(*pair)
-        }
-
-
-def _resolved(resource):
-    values = {"Partition": "aws", "Region": "us-east-1", "AccountId": ACCOUNT}
-    return re.sub(r"<AWS::(\w+)>", lambda found: values[found[1]], flatten(resource))
 
 
 @pytest.fixture(scope="module")
@@ -173,6 +108,30 @@ def test_settings_that_would_make_a_wrong_role_are_refused(ci_stack, settings, s
         ci_stack(settings)
 
 
+def test_a_branch_can_take_the_place_of_environments(new_app):
+    app = new_app()
+    targets = [PipelineTarget(environment="default", name=NAME, kms_key=KEY_ARN)]
+    stack = Stack(app, "Ci")
+    roles = GitHubRoles(stack, "GitHub", repository="octo/app", targets=targets, branch="main")
+    CfnOutput(stack, "Deploy", value=roles.deploy_roles["default"].role_arn)
+    role = Role(read_assembly(app)["Ci"], "Deploy")
+    assert role.admits("repo:octo/app:ref:refs/heads/main")
+    for job in (
+        "ref:refs/heads/main2",
+        "ref:refs/tags/main",
+        "environment:default",
+        "pull_request",
+    ):
+        assert not role.admits(f"repo:octo/app:{job}")
+    assert role.may("kms:Decrypt", KEY_ARN)
+    with pytest.raises(SagetextError, match="Name one branch"):
+        GitHubRoles(stack, "Any", repository="octo/app", targets=targets, branch="*")
+
+
+def test_every_action_exists_and_takes_its_resources(template):
+    assert policy_faults(template) == []
+
+
 def test_the_read_role_can_change_nothing_and_see_no_secret(template):
     actions = Role(template, "ReadRole").actions
     assert all(re.search(":(Describe|Get|List)", name) for name in actions)
@@ -213,7 +172,7 @@ def test_the_roles_allow_the_calls_that_the_commands_make(template, sagetext, ac
 
 def test_a_deploy_role_allows_every_call_in_the_source_and_no_more(template):
     """Also finds the calls on paths that the test above does not take."""
-    sources = [*(ROOT / "sagetext" / "account").glob("*.py"), ROOT / "sagetext/models/s3.py"]
+    sources = [*(ROOT / "sagetext" / "account").rglob("*.py"), ROOT / "sagetext/models/s3.py"]
     sources += [ROOT / "sagetext" / "lifecycle" / name for name in ("expiry.py", "records.py")]
     services, methods = {"sts"}, set()
     for path in sources:
@@ -236,7 +195,7 @@ def test_a_deploy_role_allows_every_call_in_the_source_and_no_more(template):
     }
     granted = Role(template, "DeployRoleDefault").actions
     assert called - granted == NEEDS_NO_PERMISSION | WHOLE_ACCOUNT
-    by_the_cdk = {"sts:AssumeRole", "cloudformation:GetTemplate"}
+    by_the_cdk = {"sts:AssumeRole"}
     # A signed request to the URL, and the forms of S3's actions for the other kind of object.
-    implied = {"execute-api:Invoke", "s3:DeleteObject", "s3:GetObjectVersion"}
+    implied = {"execute-api:Invoke", "s3:DeleteObjectVersion", "s3:GetObjectVersion"}
     assert granted - called == by_the_cdk | implied

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from sagetext.catalog.backends import BACKENDS
 from tests.fixtures.tools import made_once
 
 WORKFLOWS = Path(__file__).resolve().parents[2] / ".github" / "workflows"
@@ -48,11 +49,12 @@ def test_actionlint_passes_the_workflows_and_would_notice_a_fault(linters, tmp_p
 
 def test_jobs_that_reach_aws_idle_without_a_role_and_change_it_one_at_a_time():
     for name in ("deploy", "diff", "teardown"):
-        (role,) = re.findall(r"\$\{\{ (vars\.AWS_\w+_ROLE) }}", str(job(name)["steps"]))
+        (role,) = re.findall(r" (vars\.AWS_\w+_ROLE) }}", str(job(name)["steps"]))
         assert job(name)["if"].startswith(f"{role} != ''")
         assert ("READ" in role) == (name == "diff") == ("environment" not in job(name))
     for name in ("deploy", "teardown"):
-        turns = {"group": f"aws-{job(name)['environment']}", "cancel-in-progress": False}
+        chosen = re.search(r"DEPLOY_BY_BRANCH && \((.*)\) \|\| ''", job(name)["environment"])[1]
+        turns = {"group": f"aws-${{{{ {chosen} }}}}", "cancel-in-progress": False}
         assert job(name)["concurrency"] == turns
     assert "permissions" not in job("test")
 
@@ -85,3 +87,17 @@ def test_each_step_gives_sagetext_options_that_it_takes(name, environment, tmp_p
         given = parser.make_context(command, words).params
         assert list(given["context"] or ()) == ([f"env={environment}"] if environment else [])
         assert given.get("everything", False) == (command == "teardown" and bool(environment))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_sagemaker_extra_is_installed_where_the_backend_needs_it(backend, tmp_path):
+    programs = tmp_path / ".venv" / "bin"
+    programs.mkdir(parents=True)
+    for name in ("python", "python3", "npm"):
+        (programs / name).write_text('#!/bin/sh\necho "$@"\n')
+        (programs / name).chmod(0o755)
+    settings = f'# backend = "vllm"\n[env.dev]\nbackend="{backend}"\r\n'
+    (tmp_path / "sagetext.toml").write_text(settings)
+    variables = {"PATH": f"{programs}{os.pathsep}{os.defpath}", "GITHUB_PATH": os.devnull}
+    ran = subprocess.check_output(["bash", WORKFLOWS / "install.sh"], cwd=tmp_path, env=variables)
+    assert (b"install sagetext[sagemaker]" in ran) == BACKENDS[backend].managed_image

@@ -63,3 +63,10 @@ def test_a_classifier_answers_on_predict_alone(api_for, scripted_container):
     assert [json.loads(r.body) for r in scripted_container.requests] == [{"inputs": ["good"]}] * 2
     for path, body in (("/predict", {"input": [1]}), ("/gettext", {"input": "a"})):
         assert api.post(path, json=body).status_code == 400
+
+
+def test_a_fault_that_the_toolkit_calls_a_400_is_a_500(api_for, scripted_container):
+    fault = {"code": 400, "type": "InternalServerException", "message": "CUDA out of memory"}
+    scripted_container.reply(400, fault)
+    reply = api_for("huggingface").post("/gettext", json={"input": "a"})
+    assert (reply.status_code, reply.json()["error"]["message"]) == (500, "CUDA out of memory")

@@ -9,7 +9,9 @@ import subprocess
 import sys
 import threading
 from datetime import datetime
+from functools import cache
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import boto3
 import jmespath
@@ -20,6 +22,7 @@ from sagetext.lifecycle.names import Names
 from sagetext.local.loopback import loopback_environment
 from sagetext.local.runtime import ACCOUNT
 from tests.emulator import rpc
+from tests.emulator.audit import Audit
 from tests.emulator.docker_command import DockerCommand
 from tests.emulator.services import CodeBuild, SageMaker
 from tests.fixtures.server import wait_for
@@ -42,7 +45,7 @@ _LISTINGS = [
 ]
 
 
-def _free_ports(count):
+def free_ports(count):
     with contextlib.ExitStack() as bound:
         probes = [bound.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [probe.getsockname()[1] for probe in probes]
@@ -51,11 +54,12 @@ def _free_ports(count):
 class Cloud(contextlib.ExitStack):
     """`engine` is a HostEngine or a PodmanEngine. `environment` points a process here."""
 
-    def __init__(self, folder, engine, moto_url):
+    def __init__(self, folder, engine, moto_url, command_actions):
         super().__init__()
         self.folder = folder
         self.engine = engine
         self._moto_url = moto_url
+        self._command_actions = command_actions
         self._boto = boto3.Session()
         self._making_client = threading.Lock()
 
@@ -83,7 +87,7 @@ class Cloud(contextlib.ExitStack):
         self.callback(hooks.close)
         docker.install(self.folder / "bin", hooks.url)
 
-        port, control_port = _free_ports(2)
+        port, control_port = free_ports(2)
         self.url = f"http://127.0.0.1:{port}"
         self._control = f"http://127.0.0.1:{control_port}"
         tools = [self.folder / "bin", Path(sys.executable).parent, ROOT / "node_modules" / ".bin"]
@@ -97,6 +101,9 @@ class Cloud(contextlib.ExitStack):
             "CDK_HOME": str(self.folder / "cdk"),
             "PATH": os.pathsep.join(map(str, [*tools, *os.get_exec_path()])),
         }
+        role_of = cache(lambda key: rpc.call(self._control, "role_of", key))
+        self.audit = self.enter_context(Audit(self, self._command_actions, role_of))
+        self.environment |= self.audit.environment
         self._start_ministack(GATEWAY_PORT=port, CONTROL_PORT=control_port, TESTS_URL=hooks.url)
 
     def _start_ministack(self, **variables):
@@ -183,6 +190,11 @@ class Cloud(contextlib.ExitStack):
 
     def outputs(self, stack):
         return {o["OutputKey"]: o["OutputValue"] for o in self.stacks()[stack]["Outputs"]}
+
+    def reach(self, url):
+        """The emulator's address for a URL at amazonaws.com."""
+        parts = urlsplit(url)
+        return f"{self.url}/_aws/execute-api/{parts.hostname.split('.')[0]}{parts.path}"
 
     def inventory(self):
         """The names of what a deployment could leave behind, by kind."""

@@ -1,8 +1,9 @@
 """One user's app, deployed to the emulator by the commands that the user would type."""
 
 import json
+import re
+import shutil
 import sys
-from urllib.parse import urlsplit
 
 import httpx
 
@@ -10,6 +11,8 @@ from sagetext.lifecycle.names import DEFAULT_KEY, Names, Output, key_id_output
 from sagetext.starter.files import write_starter
 from tests.emulator import registry
 from tests.fixtures.hub import DOG_PROMPT, DOG_TOKENS
+from tests.fixtures.synthesis import Template
+from tests.infra.updates import released_templates
 
 DOG_REQUEST = {"input": DOG_PROMPT, "length": DOG_TOKENS, "temperature": 0}
 
@@ -53,6 +56,27 @@ class Deployment:
         """From the last assembly, which spares a synthesis."""
         return self.cdk("deploy", "--all", "--require-approval=never", "--app=cdk.out")
 
+    def deploy_as_released(self):
+        """The released templates, with today's assets standing in. It leaves today's in cdk.out."""
+        self.cdk("synth", "--quiet")
+        assembly = shutil.copytree(self.folder / "cdk.out", self.folder / "released.out")
+        image = Template(json.loads((assembly / "demo-gpt2-Image.template.json").read_text()))
+        digest = "[0-9a-f]{64}"
+        hashes = {
+            "FUNCTIONS_HASH": re.search(digest, str(image.one("Lambda::Function")["Code"]))[0],
+            "SOURCE_HASH": re.search(digest, str(image.one("CodeBuild::Project")["Source"]))[0],
+            "WEIGHTS_HASH": re.search(rf"({digest})\.safetensors", str(image))[1],
+            "IMAGE_HASH": image.one("Custom::SagetextJob")["Name"],
+        }
+        # Each template is uploaded under its own hash, which the released one must not take.
+        for stack, template in released_templates(hashes).items():
+            (assembly / f"{stack}.template.json").write_text(json.dumps(template))
+            assets = json.loads((assembly / f"{stack}.assets.json").read_text())["files"]
+            (own,) = (k for k, a in assets.items() if a["source"]["path"].endswith("template.json"))
+            for listing in (assembly / "manifest.json", assembly / f"{stack}.assets.json"):
+                listing.write_text(listing.read_text().replace(own, own[::-1]))
+        return self.cdk("deploy", "--all", "--require-approval=never", "--app=released.out")
+
     def build(self, **options):
         """Deploys the image stack alone."""
         stack = self.names.image_stack
@@ -85,8 +109,7 @@ class Deployment:
     @property
     def url(self):
         """The emulator's address for the stage. The stack's own is at amazonaws.com."""
-        output = urlsplit(self.cloud.outputs(self.names.api_stack)[Output.URL])
-        return f"{self.cloud.url}/_aws/execute-api/{output.hostname.split('.')[0]}{output.path}"
+        return self.cloud.reach(self.cloud.outputs(self.names.api_stack)[Output.URL])
 
     @property
     def key(self):

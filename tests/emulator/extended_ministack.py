@@ -14,7 +14,7 @@ from ministack import app
 from ministack.core import iam_actions
 from ministack.core.lambda_runtime import execution_credentials
 from ministack.core.responses import error_response_json, json_response
-from ministack.services import cloudformation, codebuild, ecr, eventbridge
+from ministack.services import apigateway_v1, cloudformation, codebuild, ecr, eventbridge, sts
 from ministack.services.cloudformation import provisioners, stacks
 
 from tests.emulator import rpc
@@ -22,6 +22,8 @@ from tests.emulator import rpc
 ACCOUNT = os.environ["MINISTACK_ACCOUNT_ID"]
 # Small, so that a small layer takes several parts.
 PART_SIZE = 1024
+# The name of the role behind each access key.
+ROLES = {}
 
 
 def tests(function, *arguments):
@@ -133,6 +135,26 @@ def get_download_url_for_layer(request):
     return json_response({"downloadUrl": f"data:application/octet-stream;base64,{blob}"})
 
 
+def lambda_event(*arguments, own=apigateway_v1._build_lambda_event_v1, **options):
+    """API Gateway names the caller's key in the event, where the method requires one."""
+    event = own(*arguments, **options)
+    resource, method, headers = arguments[3], event["httpMethod"], arguments[6]
+    methods = resource["resourceMethods"]
+    if (methods.get(method) or methods["ANY"]).get("apiKeyRequired"):
+        key = apigateway_v1._resolve_api_key(apigateway_v1._api_key_from_request(headers))
+        event["requestContext"]["identity"]["apiKeyId"] = key["id"]
+    return event
+
+
+def register_session(access_key, session, own=sts.register_session):
+    ROLES[access_key] = session["Arn"].split("/")[1]
+    own(access_key, session)
+
+
+def role_of(access_key):
+    return ROLES.get(access_key)
+
+
 def age_stacks(seconds):
     def age(record, key):
         earlier = datetime.fromisoformat(record[key]) - timedelta(seconds=seconds)
@@ -162,6 +184,8 @@ if __name__ == "__main__":
     codebuild.EXECUTE_BUILDS = True
     codebuild._execute_build = execute_build
     iam_actions.extract_resource_arn = resource_arn
+    apigateway_v1._build_lambda_event_v1 = lambda_event
+    sts.register_session = register_session
     ecr._describe_images = describe_images
     ecr._initiate_layer_upload = initiate_layer_upload
     ecr._upload_layer_part = upload_layer_part
@@ -170,5 +194,5 @@ if __name__ == "__main__":
     ecr._get_download_url_for_layer = get_download_url_for_layer
     # A schedule fires only when a test says so, which leaves no race with the real clock.
     eventbridge.start_scheduler = lambda: None
-    rpc.Server([credentials, age_stacks, fire_schedules], int(os.environ["CONTROL_PORT"]))
+    rpc.Server([credentials, role_of, age_stacks, fire_schedules], int(os.environ["CONTROL_PORT"]))
     app.main()

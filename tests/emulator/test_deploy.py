@@ -50,3 +50,7 @@ def test_deploy_call_update_expire_deploy_again_and_tear_down(cloud, tmp_path):
     assert all(names > before[kind] for kind, names in cloud.inventory().items())
     app.sagetext("teardown", "--all", "--yes")
     assert cloud.inventory() == before
+
+    # The fixture fails on any call that its role does not allow, so it must have seen them.
+    audited = {(role is None, asked) for role, asked in cloud.audit.seen}
+    assert {(False, "sagemaker:InvokeEndpoint"), (True, "cloudformation:DeleteStack")} <= audited

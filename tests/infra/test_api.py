@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from itertools import pairwise
 from typing import NamedTuple
 from unittest.mock import Mock
 
@@ -23,6 +24,7 @@ from tests.infra.matrix import (
     ROTATED,
     SERVERLESS,
 )
+from tests.infra.policies import Call, Role
 
 
 class Method(NamedTuple):
@@ -74,12 +76,12 @@ def method_for(found, verb, path):
     return by_verb.get(verb) or by_verb["ANY"]
 
 
-def calls_to_aws(method, path):
+def calls_to_aws(method, path, **fields):
     """What the real proxy, configured as the template says, asks of AWS for this request."""
     client = Mock()
-    body = json.dumps({"input": "Hi"})
+    body = json.dumps({"input": "Hi", **fields})
     event = {"httpMethod": method.verb, "path": path, "body": body}
-    handle_event(Proxy(method.variables, lambda *_, **__: client, streaming=False), event)
+    handle_event(Proxy(method.variables, lambda *_, **__: client, streaming=method.streamed), event)
     return client.method_calls
 
 
@@ -237,6 +239,33 @@ def test_each_key_has_its_own_limits(synthesize):
     assert website["Throttle"] == {"RateLimit": 2, "BurstLimit": 4}
     assert website["Quota"] == {"Limit": 500, "Period": "DAY"}
     assert not {"Throttle", "Quota"} & batch.keys()
+
+
+def test_keys_join_their_plans_one_at_a_time(synthesize):
+    links = synthesize(**PATIENT)["Api"].resources("ApiGateway::UsagePlanKey")
+    assert len(links) == 3
+    for earlier, later in pairwise(links):
+        assert earlier in links[later]["DependsOn"]
+
+
+@pytest.mark.parametrize("case", ["starter", "patient", "gpu-to-zero", "existing"])
+def test_each_function_may_make_the_calls_that_its_routes_make(synthesize, case):
+    template = synthesize(**MATRIX[case])["Api"]
+    found, made = methods(template), set()
+    for route in route_table(MATRIX[case].get("resource", "gettext")):
+        method = method_for(found, route.method, route.path)
+        role = Role(template, method.function["Role"]["Fn::GetAtt"][0])
+        for stream in (False, True):
+            path = re.sub(r"\{.*?\}", "1", route.path)
+            asked = calls_to_aws(method._replace(verb=route.method), path, stream=stream)
+            calls = [
+                Call("sagemaker", name.title().replace("_", ""), "us-east-1", parameters)
+                for name, _, parameters in asked
+            ]
+            assert not role.refused(calls)
+            made |= {call.operation for call in calls}
+    assert {"InvokeEndpoint", "DescribeEndpoint"} <= made
+    assert ("InvokeEndpointWithResponseStream" in made) == any(m.streamed for m in found)
 
 
 def test_rotating_one_key_replaces_it_alone_and_a_new_timeout_reaches_the_stage(synthesize):

@@ -6,6 +6,7 @@ import pytest
 
 from tests.fixtures.synthesis import flatten
 from tests.infra.matrix import COMPANY, KEY_ARN, PATIENT, SERVERLESS
+from tests.infra.policies import Role
 
 
 @pytest.fixture
@@ -55,6 +56,14 @@ def test_the_key_covers_logs_images_and_volumes(company):
     assert company["Endpoint"].one("Custom::SagetextLogRetention")["KeyArn"] == KEY_ARN
 
 
+def test_every_role_may_use_the_key_of_the_logs_that_it_writes(company):
+    for template in company.templates.values():
+        for name in template.resources("IAM::Role"):
+            role = Role(template, name)
+            for action in ("kms:Encrypt", "kms:Decrypt", "kms:GenerateDataKey"):
+                assert role.may(action, KEY_ARN), (name, action)
+
+
 def test_logs_are_kept_for_as_long_as_asked(company):
     assert {group["RetentionInDays"] for group in in_every_stack(company, "Logs::LogGroup")} == {90}
     assert company["Endpoint"].one("Custom::SagetextLogRetention")["Days"] == 90
@@ -80,7 +89,7 @@ def test_access_logs_wait_for_the_logging_role_and_hold_no_key(company):
 def test_alarms_tell_the_topic_that_the_teardown_stack_makes(company):
     topic = company["Teardown"].one("SNS::Topic")["TopicName"]
     for alarm in in_every_stack(company, "CloudWatch::Alarm"):
-        if not alarm.get("AlarmName", "").endswith("-rollback"):
+        if "-rollback" not in flatten(alarm.get("AlarmName", "")):
             assert [flatten(arn).rpartition(":")[2] for arn in alarm["AlarmActions"]] == [topic]
 
 

@@ -3,9 +3,13 @@
 import json
 
 import pytest
+from aws_cdk import Stack
+from aws_cdk import aws_ec2 as ec2
+from aws_cdk import aws_kms as kms
 
 from sagetext.contract.metrics import LOGGED_METRICS
-from tests.fixtures.synthesis import flatten
+from sagetext.infra.library import Container, TextEndpoint
+from tests.fixtures.synthesis import flatten, read_assembly
 from tests.infra.matrix import (
     BACKENDS,
     COMPANY,
@@ -18,6 +22,7 @@ from tests.infra.matrix import (
 )
 
 HERE = "<AWS::Region>:<AWS::AccountId>"
+CONTAINER = Container(image_uri="123456789012.dkr.ecr.us-east-1.amazonaws.com/writer:1")
 
 
 def variant(template):
@@ -53,7 +58,9 @@ def test_cloudformation_can_create_and_replace_the_model(synthesize, case):
     for name, resource in template["Resources"].items():
         if resource["Type"].startswith("AWS::SageMaker::"):
             assert json.dumps({"Ref": name}) not in json.dumps(template)
-    assert "RetainAllVariantProperties" not in template.one("SageMaker::Endpoint")
+    # Only an autoscaled fleet has a size of its own to keep through an update.
+    retains = template.one("SageMaker::Endpoint").get("RetainAllVariantProperties")
+    assert retains is (True if case == "company" else None)
 
 
 def test_the_starter_is_one_isolated_instance(synthesize):
@@ -174,8 +181,11 @@ def test_an_update_rolls_back_on_the_new_fleets_errors(synthesize):
         "VariantName": "primary",
         "EndpointConfigName": f"<{config}.EndpointConfigName>",
     }
+    # Each fleet has its own alarm, so one that has tripped cannot end the repairing deploy.
+    prefix = "demo-gpt2-prod-endpoint-rollback"
+    assert flatten(alarm["Properties"]["AlarmName"]) == f"{prefix}-<{config}.EndpointConfigName>"
     assert template.allowed("cloudwatch:DescribeAlarms") == {
-        f"arn:<AWS::Partition>:cloudwatch:{HERE}:alarm:{alarm['Properties']['AlarmName']}"
+        f"arn:<AWS::Partition>:cloudwatch:{HERE}:alarm:{prefix}*"
     }
 
 
@@ -222,6 +232,50 @@ def test_a_single_request_wakes_it(synthesize):
     (action,) = alarm["AlarmActions"]
     steps = template["Resources"][action["Ref"]]["Properties"]["StepScalingPolicyConfiguration"]
     assert steps["StepAdjustments"] == [{"MetricIntervalLowerBound": 0, "ScalingAdjustment": 1}]
+    # A GPU has taken nine minutes to wake, and every request until then raises the alarm again.
+    assert steps["Cooldown"] >= 900
+
+
+@pytest.mark.parametrize(("instance_type", "cores"), [("ml.m5.large", 2), ("ml.c6i.4xlarge", 16)])
+def test_copies_on_a_cpu_are_kept_apart_by_cores_and_not_by_memory(new_app, instance_type, cores):
+    app = new_app()
+    hosting = {"instance_type": instance_type, "min_instances": 0}
+    TextEndpoint(Stack(app, "Test"), "Endpoint", name="writer", container=CONTAINER, **hosting)
+    component = read_assembly(app)["Test"].one("SageMaker::InferenceComponent")
+    needs = component["Specification"]["ComputeResourceRequirements"]
+    assert needs["MinMemoryRequiredInMb"] == 1024
+    assert cores / 2 < needs["NumberOfCpuCoresRequired"] < cores
+
+
+@pytest.mark.parametrize("needs_role", ["encryption_key", "vpc", None])
+def test_with_a_key_or_a_vpc_the_role_outlives_the_endpoint(new_app, needs_role):
+    app = new_app()
+    stack = Stack(app, "Test")
+    makers = {"encryption_key": kms.Key, "vpc": ec2.Vpc}
+    given = {needs_role: makers[needs_role](stack, "Theirs")} if needs_role else {}
+    TextEndpoint(stack, "Endpoint", name="writer", container=CONTAINER, **given)
+    template = read_assembly(app)["Test"]
+    ((name, delay),) = template.resources("Custom::SagetextLogRetention").items()
+    seconds = delay["Properties"].get("DeleteAfterSeconds", 0)
+    assert seconds == (300 if needs_role else 0)
+    assert seconds < template.one("Lambda::Function")["Timeout"]
+    assert seconds < int(delay["Properties"]["ServiceTimeout"])
+    (model,) = template.resources("SageMaker::Model").values()
+    (endpoint,) = template.resources("SageMaker::Endpoint").values()
+    assert name in endpoint["DependsOn"]
+    assert (set(model["DependsOn"]) <= set(delay.get("DependsOn", []))) == bool(needs_role)
+
+
+def test_vllm_starts_with_as_much_context_as_fits(synthesize):
+    container = synthesize(**BACKENDS["vllm"])["Endpoint"].one("SageMaker::Model")
+    assert container["PrimaryContainer"]["Environment"]["SM_VLLM_MAX_MODEL_LEN"] == "auto"
+
+
+def test_the_hugging_face_image_warns_on_a_gpu_and_of_a_blind_rollback(synthesize):
+    risky = {"instance_type": "ml.g5.xlarge", "rollback_on_alarm": True}
+    warned = " ".join(synthesize(**BACKENDS["huggingface"] | risky).warnings)
+    assert "cannot import torch" in warned and "rollback_on_alarm will not see" in warned
+    assert "cannot import torch" not in " ".join(synthesize(**BACKENDS["huggingface"]).warnings)
 
 
 def test_serverless_stays_within_a_new_accounts_quotas(synthesize):

@@ -91,7 +91,10 @@ def test_an_endpoint_takes_the_users_own_vpc_and_role(new_app, cfn_lint):
     assert template.allowed("ec2:CreateNetworkInterface") == {"*"}
     assert len(template.allowed("sagemaker:InvokeEndpoint")) == 2
     needs = template.one("SageMaker::InferenceComponent")["Specification"]
-    assert needs["ComputeResourceRequirements"] == {"MinMemoryRequiredInMb": 4096}
+    assert needs["ComputeResourceRequirements"] == {
+        "MinMemoryRequiredInMb": 1024,
+        "NumberOfCpuCoresRequired": 1.25,
+    }
 
 
 def test_the_pages_expiry_works_across_stacks_with_no_export(new_app):

@@ -133,9 +133,34 @@ def test_apis(stack, streams, props, reason):
             {"existing_endpoint": "theirs", "region": "cn-north-1", "timeout": 30},
             "web_adapter_layer",
         ),
+        ({"existing_endpoint": "theirs", "region": "me-south-1", "timeout": 30}, "web_adapter_la"),
         ({"kms_key": "arn:aws:kms:eu-west-1:123456789012:key/1"}, "'kms_key' is in eu-west-1"),
     ],
 )
 def test_settings(synthesize, settings, reason):
     with pytest.raises(SagetextError, match=reason):
         synthesize(**settings)
+
+
+@pytest.mark.parametrize(
+    ("region", "props", "reason", "fix"),
+    [
+        ("eu-north-1", {}, "does not offer ml.t2", {"instance_type": "ml.m5.large"}),
+        (
+            "eu-west-3",
+            {"instance_type": "ml.m4.2xlarge"},
+            "ml.m4",
+            {"instance_type": "ml.m5.2xlarge"},
+        ),
+        ("us-west-1", TO_ZERO, "inference components", {"min_instances": 1}),
+    ],
+)
+def test_what_a_region_lacks_is_refused_and_both_ways_out_work(new_app, region, props, reason, fix):
+    def make(props, context=None):
+        container = Container(image_uri=IMAGE.replace("us-east-1", region))
+        endpoint(Stack(new_app(context), "Test", env={"region": region}), container, **props)
+
+    with pytest.raises(SagetextError, match=reason):
+        make(props)
+    make(props | fix)
+    make(props, {"sagetext:skip-region-check": "true"})

@@ -10,6 +10,7 @@ from aws_cdk.aws_s3 import CfnBucket
 
 from tests.fixtures.synthesis import Template, flatten, listed, read_assembly
 from tests.infra.matrix import MATRIX
+from tests.infra.policies import policy_faults
 
 # AWS offers no narrower resource for these.
 TAKE_NO_RESOURCE = {
@@ -65,6 +66,26 @@ def test_roles_name_their_actions_and_resources(everything):
             assert actions <= TAKE_NO_RESOURCE, statement
     for role in everything.all("IAM::Role"):
         assert all(flatten(a).endswith(LOGGING_POLICY) for a in role.get("ManagedPolicyArns", []))
+
+
+def test_every_action_exists_and_takes_its_resources(synthesis):
+    assert [fault for each in synthesis.templates.values() for fault in policy_faults(each)] == []
+
+
+@pytest.mark.parametrize(
+    ("action", "resource", "fault"),
+    [
+        ("sagemaker:InvokeEndpointStream", "*", "does not exist"),
+        ("sagemaker:InvokeEndpoint", "arn:aws:sagemaker:us-east-1:1:endpoints/a", "takes none of"),
+        ("ecr:GetAuthorizationToken", "arn:aws:ecr:us-east-1:1:repository/a", "takes none of"),
+        ("s3:GetObject", "arn:aws:s3:::bucket", "takes none of"),
+        ("s3:ListBucket", ["arn:aws:s3:::a", "arn:aws:sqs:us-east-1:1:a"], "no action takes"),
+    ],
+)
+def test_the_check_of_actions_can_fail(action, resource, fault):
+    document = {"Statement": [{"Action": action, "Resource": resource}]}
+    policy = {"Type": "AWS::IAM::Policy", "Properties": {"PolicyDocument": document}}
+    assert fault in policy_faults(Template(Resources={"Policy": policy}))[0]
 
 
 def test_stacks_know_each_other_by_name_alone(synthesis):

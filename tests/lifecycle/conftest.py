@@ -1,6 +1,11 @@
+import traceback
+from pathlib import Path
+
 import boto3
 import pytest
 from botocore.awsrequest import AWSResponse
+
+from tests.infra.policies import ACCOUNT, Call, Role
 
 
 class Aws(boto3.Session):
@@ -12,6 +17,8 @@ class Aws(boto3.Session):
         self._answers = {}
         self._clients = {}
         self.calls = []
+        # The calls that the functions' own code made, by the module that it started in.
+        self.by_function = {}
         self.events.register("before-parameter-build", self._note)
         self.events.register("before-call", self._intercept)
 
@@ -39,8 +46,16 @@ class Aws(boto3.Session):
     def made(self, operation):
         return [parameters for name, parameters in self.calls if name == operation]
 
-    def _note(self, params, model, **_):
+    def _note(self, params, model, context, **_):
         self.calls.append((model.name, dict(params)))
+        codes = [frame.f_code for frame, _ in traceback.walk_stack(None)]
+        files = (Path(code.co_filename) for code in codes)
+        ours = [file.stem for file in files if file.parts[-3:-1] == ("sagetext", "lifecycle")]
+        # A test's scripted answer may make calls of its own.
+        if ours and Aws._intercept.__code__ not in codes:
+            service = model.service_model.service_name
+            call = Call(service, model.name, context["client_region"], dict(params))
+            self.by_function.setdefault(ours[-1], []).append(call)
 
     def _intercept(self, model, **_):
         reply = model.name in self._answers and self._answers[model.name](self.calls[-1][1])
@@ -51,6 +66,7 @@ class Aws(boto3.Session):
     def reset(self):
         self._answers.clear()
         self.calls.clear()
+        self.by_function.clear()
 
 
 @pytest.fixture(scope="session")
@@ -58,11 +74,64 @@ def aws_session(moto_url):
     return Aws(moto_url)
 
 
+@pytest.fixture(scope="session")
+def function_roles(new_app):
+    """The synthesized role of each function, for the names that these tests use."""
+    from aws_cdk import Duration, Stack, aws_ecr, aws_logs, aws_s3
+
+    from sagetext.infra.image.build import Build
+    from sagetext.infra.image.context import BuildContext
+    from sagetext.infra.image.copy import ImageCopy
+    from sagetext.infra.image.job import ImageResult, ObjectResult
+    from sagetext.infra.library import Container, EndpointTeardown, ModelImage, TextEndpoint
+    from tests.fixtures.synthesis import read_assembly
+
+    app, day = new_app(), Duration.days(1)
+    ModelImage(Stack(app, "jobs"), "Image", name="shop", model="gpt2")
+    stack = Stack(app, "artifacts")
+    result = ObjectResult(aws_s3.Bucket(stack, "Bucket", bucket_name="artifacts"), "key")
+    Build(
+        stack,
+        "Job",
+        name="shop",
+        purpose="image",
+        context=BuildContext(),
+        commands=[],
+        result=result,
+    )
+    stack = Stack(app, "image-copy")
+    ImageCopy(
+        stack,
+        "Job",
+        name="shop",
+        source_uri="dev",
+        source_repository_arn=f"arn:aws:ecr:us-east-1:{ACCOUNT}:repository/dev",
+        architecture="amd64",
+        result=ImageResult(aws_ecr.Repository(stack, "Prod", repository_name="prod"), "tag", 2),
+        log_retention=aws_logs.RetentionDays.ONE_DAY,
+    )
+    options = {"expires_after": day, "idle_after": day, "notify_email": "owner@example.com"}
+    EndpointTeardown(Stack(app, "teardown"), "Teardown", name="shop", **options)
+    container = Container(image_uri=f"{ACCOUNT}.dkr.ecr.us-east-1.amazonaws.com/shop:1")
+    TextEndpoint(Stack(app, "log-retention"), "Endpoint", name="shop", container=container)
+    return {
+        name.replace("-", "_"): Role(each, each.one("Lambda::Function")["Role"]["Fn::GetAtt"][0])
+        for name, each in read_assembly(app).templates.items()
+    }
+
+
 @pytest.fixture
-def aws(aws_session):
-    """An empty account. The clients are shared, since making them takes most of a test's time."""
+def aws(aws_session, function_roles):
+    """An empty account. The clients are shared, since making them takes most of a test's time.
+
+    Every call that a function makes during the test must be one that its role allows.
+    """
     from moto.core.base_backend import BackendDict
 
     BackendDict.reset()
     aws_session.reset()
-    return aws_session
+    yield aws_session
+    for module, calls in aws_session.by_function.items():
+        builds_an_object = any(call.service == "s3" for call in calls)
+        if role := function_roles.get("artifacts" if builds_an_object else module):
+            assert role.refused(calls) == set(), module

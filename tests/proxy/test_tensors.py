@@ -79,3 +79,10 @@ def test_bytes_that_do_not_match_their_description_are_refused(infer_url, script
         assert reply.status_code == 400
         assert words in reply.json()["error"]
     assert not scripted_container.requests
+
+
+def test_text_outside_ascii_does_not_grow_on_its_way(scripted_url, scripted_container):
+    tensor = {"name": "text_input", "datatype": "BYTES", "shape": [1], "data": ["語" * 180_000]}
+    body = json.dumps({"inputs": [tensor]}, ensure_ascii=False).encode()
+    assert client.post(f"{scripted_url}/v2/models/m/infer", content=body).status_code == 200
+    assert len(scripted_container.requests[0].body) <= len(body)

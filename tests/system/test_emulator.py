@@ -5,6 +5,8 @@ import os
 import shutil
 from datetime import timedelta
 
+import httpx
+
 from tests.emulator import registry
 from tests.emulator.deployment import Deployment, dog_by_transformers
 from tests.fixtures.models import edit_weights, make_small, pack
@@ -62,6 +64,26 @@ def test_each_kind_of_teardown_spares_a_neighbour_and_the_next_deploy_works(clou
     shop.deploy_again()
     assert shop.caller()().json()["output"] == expected
     assert call_neighbour().json()["output"] == expected
+
+
+def test_a_released_deployment_upgrades_with_its_url_and_key(cloud, tmp_path):
+    app = small_app(cloud, tmp_path, "demo-gpt2")
+    expected = [dog_by_transformers(app.folder / "model")]
+    app.deploy_as_released()
+    url, key, call = app.url, app.key, app.caller()
+    api_id, gateway = url.split("/")[-2], cloud.client("apigateway")
+    assert len(gateway.get_resources(restApiId=api_id, limit=500)["items"]) > 20
+    assert call().json()["output"] == expected
+
+    refusal = app.sagetext("check", "-c", "auth=none", status=1).stdout
+    assert "Deploy once with those three as they were" in " ".join(refusal.split())
+    app.deploy_again()
+    assert (app.url, app.key) == (url, key)
+    assert len(gateway.get_resources(restApiId=api_id, limit=500)["items"]) == 3
+    assert call().json()["output"] == expected
+    assert httpx.post(f"{url}/gettext", json={}).status_code == 403
+    assert "/gettext" in app.caller("v1/nothing")().json()["error"]["message"]
+    app.sagetext("teardown", "--all", "--yes")
 
 
 def test_a_changed_weight_changes_the_answer_behind_the_same_url(cloud, tmp_path):

@@ -1,74 +1,78 @@
-"""Deploys to a real account, calls it and tears down. It costs money, so it runs only when asked:
+"""The trial of a real account, and its rehearsal. The trial costs money, so it is opt-in:
 
-SAGETEXT_TEST_PROFILE=sandbox SAGETEXT_TEST_REGION=us-east-1 pytest -s THIS_FILE
+SAGETEXT_TEST_PROFILE=sandbox pytest -s tests/system/test_real_account.py -k test_a_real_account
 """
 
-import json
 import os
-import secrets
-import subprocess
-import sys
-from pathlib import Path
 
-import httpx
 import pytest
 
-from tests.fixtures.hub import DOG, DOG_PROMPT, DOG_TOKENS, TUTORIAL_REQUEST
+from sagetext.starter.files import write_starter
+from tests.emulator.deployment import dog_by_transformers
+from tests.fixtures.hub import DOG
+from tests.fixtures.models import make_small
+from tests.fixtures.tools import ROOT
 
-ROOT = Path(__file__).resolve().parents[2]
+pytest.register_assert_rewrite("tests.system.trial")
+from tests.system.trial import ASSUMPTIONS, Trial  # noqa: E402
+
 PROFILE = os.environ.get("SAGETEXT_TEST_PROFILE")
 REGION = os.environ.get("SAGETEXT_TEST_REGION", "us-east-1")
 
-pytestmark = [
-    pytest.mark.skipif(not PROFILE, reason="set SAGETEXT_TEST_PROFILE to deploy to a real account"),
-    pytest.mark.timeout(4 * 3600),
-]
 
-
-@pytest.fixture
-def sagetext(tmp_path):
-    """Runs a command on a deployment of a new name, which is removed whatever happens."""
+@pytest.mark.skipif(not PROFILE, reason="set SAGETEXT_TEST_PROFILE to deploy to a real account")
+@pytest.mark.timeout(4 * 3600)
+def test_a_real_account(tmp_path):
     # Every test's own AWS variables point at loopback. Only these commands go without them.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("AWS_")}
     environment["AWS_EC2_METADATA_DISABLED"] = "true"
     environment["PATH"] = f"{ROOT / 'node_modules' / '.bin'}{os.pathsep}{os.environ['PATH']}"
-    program = [sys.executable, "-m", "sagetext"]
-    subprocess.run([*program, "init", tmp_path], check=True)
-    # If this process is killed, the endpoint still goes by itself.
-    place = ["-c", f"name=sagetext-test-{secrets.token_hex(3)}", "-c", "expires_after=2h"]
-    place += ["--profile", PROFILE, "--region", REGION, "--json"]
-
-    def run(*words):
-        command = [*program, *words, *place]
-        result = subprocess.run(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE)
-        assert result.returncode == 0, result.stdout.decode()
-        return json.loads(result.stdout)
-
-    yield run
-    run("teardown", "--all", "--yes")
+    write_starter(tmp_path)
+    trial = Trial(tmp_path, environment, ["--profile", PROFILE, "--region", REGION], DOG)
+    trial.run()
+    assert trial.results == dict.fromkeys(ASSUMPTIONS), trial.report()
 
 
-def test_deploy_call_tear_down_and_come_back(sagetext):
-    # With no --yes, an account that lacks the CDK's bootstrap is not given one unasked.
-    url = sagetext("deploy")["url"]
-    status = sagetext("status", "--show-key")
-    assert status["state"] == "in service" and status["expires_at"]
+def test_the_trial_in_the_emulator(cloud, tmp_path, capsys):
+    before = cloud.inventory()
+    write_starter(tmp_path)
+    expected = dog_by_transformers(make_small(tmp_path / "model"))
+    trial = Trial(tmp_path, cloud.environment, [], expected, cloud.reach, settling_seconds=0)
+    trial.settings["model"] = "./model"
+    trial.run()
+    said = capsys.readouterr().out
+    assert said.index("Estimated cost") < said.index("held")
+    assert trial.results.keys() == ASSUMPTIONS.keys()
+    # ministack neither streams nor takes a key from an authorizer.
+    failed = {name for name, failure in trial.results.items() if failure}
+    assert failed == {"bearer", "streaming"}, trial.report()
+    assert cloud.inventory() == before
 
-    def post(body, key=status["key"]):
-        return httpx.post(url, json=body, headers={"x-api-key": key}, timeout=40)
 
-    dog = {"input": DOG_PROMPT, "length": DOG_TOKENS, "temperature": 0}
-    assert post(dog, key="wrong").status_code == 403
-    assert post(dog).json()["output"] == [DOG]
-    assert post(TUTORIAL_REQUEST).json()["output"][0]
-    assert post({"imput": "Hello"}).status_code == 400
+def test_the_steps_that_the_emulator_lacks_pass_on_the_local_path(gpt2_server, start_stack):
+    trial = Trial(None, {}, [], DOG)
+    trial.key = "k" * 40
+    trial.url = start_stack(gpt2_server, api_key=trial.key, bearer=True, timeout=90).url
+    trial.try_bearer()
+    trial.try_streaming()
+    trial.url = start_stack(gpt2_server, api_key=trial.key).url
+    with pytest.raises(AssertionError, match="403"):
+        trial.try_bearer()
+    with pytest.raises(AssertionError, match="buffered"):
+        trial.try_streaming()
 
-    sagetext("teardown", "--yes")
-    assert sagetext("status")["state"] == "torn down"
-    assert post(dog).status_code == 503
 
-    assert sagetext("deploy")["url"] == url
-    assert post(dog).json()["output"] == [DOG]
+def test_an_interrupted_trial_still_cleans_up_and_reports(monkeypatch, capsys):
+    commands = []
 
-    assert sagetext("teardown", "--all", "--yes")["deleted"]
-    assert not sagetext("teardown", "--all", "--dry-run")["deleted"]
+    def sagetext(self, *words):
+        commands.append(words)
+        if words[0] == "deploy":
+            raise KeyboardInterrupt
+        return {"deleted": []}
+
+    monkeypatch.setattr(Trial, "_sagetext", sagetext)
+    with pytest.raises(KeyboardInterrupt):
+        Trial(None, {}, [], DOG).run()
+    assert ("teardown", "--all", "--yes") in commands
+    assert capsys.readouterr().out.count("not tried") == len(ASSUMPTIONS) - 1

@@ -1,0 +1,166 @@
+"""Sweeps over every region and every setting. Synthesis is in this process, and shared."""
+
+import json
+import re
+
+import pytest
+from aws_cdk import CfnResource, Stack
+from cfnlint.config import ConfigMixIn
+from cfnlint.decode.decode import decode_str
+from cfnlint.helpers import REGIONS
+from cfnlint.runner import Runner
+from cloudformation_validate import CompositeEngine
+
+from sagetext.catalog import regions
+from sagetext.contract.errors import SagetextError
+from sagetext.settings import Settings
+from tests.fixtures.synthesis import read_assembly
+from tests.infra.matrix import BACKENDS, KEY_ARN, LAYER_ARN, MATRIX
+from tests.infra.updates import update_faults
+
+COMMERCIAL = [region for region in REGIONS if not re.search("cn-|gov|iso|eusc", region)]
+M5 = {"instance_type": "ml.m5.large"}
+# Between them they make every type of resource, and name nothing that is bound to one region.
+EVERYWHERE = {
+    "starter": {},
+    "scaled": M5
+    | {
+        "max_instances": 3,
+        "rollback_on_alarm": True,
+        "auth": "bearer",
+        "streaming": True,
+        "access_logs": True,
+        "create_logging_role": True,
+        "notify_email": "owner@example.com",
+    },
+    "to-zero": M5 | {"min_instances": 0},
+}
+
+# A value for each setting. Those that share a row cannot mask each other's effect on an update.
+CHANGES = [
+    {"model": "distilbert/distilgpt2"},
+    {"hub_token_secret": "hub/token", "build_size": "large", "keep_images": 2},
+    {"precision": "fast"},
+    {"task": "text-classification"},
+    {"persona": ["i am a cat."], "threads": 1},
+    {"max_batch_size": 2, "max_queue": 3, "max_prompt_tokens": 4, "max_new_tokens": 5},
+    {
+        "handler": "examples/handlers/gpt_neo/handler.py:GptNeo",
+        "handler_requirements": "examples/handlers/gpt_neo/requirements.txt",
+        "handler_files": ["LICENSE"],
+        "handler_models": ["distilbert/distilgpt2"],
+    },
+    *BACKENDS.values(),
+    BACKENDS["marketplace"]
+    | {"model_package": "arn:aws:sagemaker:us-east-1:123456789012:model-package/writer"},
+    {"existing_endpoint": "theirs", "existing_component": "their-component"},
+    {"instance_type": "ml.c6g.large"},
+    {"instance_type": "serverless", "serverless_memory": 2048, "serverless_concurrency": 1},
+    {"instance_type": "ml.g5.xlarge", "inference_ami_version": "al2-ami-sagemaker-inference-gpu-2"},
+    {"min_instances": 2, "max_instances": 2},
+    M5 | {"min_instances": 0, "component_memory": 2048, "target_concurrency": 3},
+    {"rollback_on_alarm": True},
+    {"image": "123456789012.dkr.ecr.us-east-1.amazonaws.com/sagetext/dev:1"},
+    {"timeout": "2m", "streaming": True, "web_adapter_layer": LAYER_ARN},
+    {"auth": "bearer"},
+    {"keys": {"default": {"rate": 1, "daily_quota": 5}, "bob": {}}, "rate_limit": 5},
+    {"cors_origins": ["*"], "resource": "write"},
+    {"expires_after": "never", "idle_after": "1h", "notify_email": "owner@example.com"},
+    {"monitoring": False, "log_retention_days": 1, "termination_protection": True},
+    {"access_logs": True, "create_logging_role": True},
+    {"permissions_boundary": "boundary", "tags": {"team": "search"}},
+]
+# What these do is their purpose, but for kms_key, which `sagetext check` refuses to change.
+DESTRUCTIVE = [
+    ({"stage": "live"}, ["Stage is deleted"]),
+    ({"auth": "iam"}, ["ApiKey is deleted"]),
+    ({"keys": {"default": {"version": 2}}}, ["ApiKey is deleted"]),
+    ({"kms_key": KEY_ARN}, ["Repository is replaced", "Repository would exist twice"]),
+]
+# They choose another deployment or the pipeline's stack, or need a model that is not the starter's.
+NOT_AN_UPDATE = {
+    *("name", "account", "region", "github_repository", "github_oidc_provider", "github_branch"),
+    *("triton_model", "base_model"),
+}
+
+
+def test_every_setting_is_tried():
+    """A new setting needs a value in CHANGES."""
+    tried = {key for row in [*CHANGES, *(row for row, _ in DESTRUCTIVE)] for key in row}
+    assert Settings.model_fields.keys() - tried - NOT_AN_UPDATE == set()
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [*((row, []) for row in CHANGES if "kms_key" not in row), *DESTRUCTIVE],
+    ids=lambda value: ",".join(value) if isinstance(value, dict) else "",
+)
+def test_an_update_keeps_the_url_the_keys_and_the_live_image(synthesize, change, expected):
+    assert update_faults(synthesize().templates, synthesize(**change).templates) == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "change"),
+    [
+        (M5, {"max_instances": 3}),
+        (BACKENDS["triton"], {"model": "distilbert/distilgpt2"}),
+        (BACKENDS["triton"], {"backend": "torchserve"}),
+    ],
+)
+def test_updates_that_the_starter_cannot_make(synthesize, settings, change):
+    before, after = synthesize(**settings).templates, synthesize(**settings | change).templates
+    assert update_faults(before, after) == update_faults(after, before) == []
+
+
+def regions_that_fail_lint(synthesis):
+    """One template stands for every region, since only the region's name differs in it."""
+    # W3005: the CDK itself adds a DependsOn that a reference already implies.
+    runner = Runner(ConfigMixIn(regions=COMMERCIAL, ignore_checks=["W3005"]))
+    failing = set()
+    for template in synthesis.templates.values():
+        for match in runner.validate_template(decode_str(json.dumps(template))[0]):
+            named = set(re.findall(r"[a-z]+-[a-z]+-\d", match.message)) & set(COMMERCIAL)
+            assert named, match
+            failing |= named
+    return failing
+
+
+@pytest.mark.parametrize("case", EVERYWHERE)
+def test_each_region_passes_cfn_lint_or_is_refused(synthesize, case):
+    failing = regions_that_fail_lint(synthesize(**EVERYWHERE[case]))
+    features = [regions.ENDPOINTS, regions.CODEBUILD]
+    features += [regions.INFERENCE_COMPONENTS] if case == "to-zero" else []
+    # Equal both ways: the catalog must not refuse a region whose schemas have caught up.
+    assert failing == {r for r in COMMERCIAL if any(each.is_missing(r) for each in features)}
+    for region in sorted(failing):
+        with pytest.raises(SagetextError, match=f"{region} does not offer"):
+            synthesize(**EVERYWHERE[case], region=region)
+
+
+@pytest.fixture(scope="module")
+def validate():
+    """The errors that AWS's own validator finds."""
+    engine = CompositeEngine()
+    return lambda synthesis: [
+        f"{name}: {found.rule_id} {found.message}"
+        for name, template in synthesis.templates.items()
+        for found in engine.validate_template(json.dumps(template).encode()).diagnostics
+        if found.severity.name in ("FATAL", "ERROR")
+    ]
+
+
+@pytest.mark.parametrize("case", MATRIX)
+def test_cloudformation_validate_finds_no_error(synthesize, validate, case):
+    assert validate(synthesize(**MATRIX[case])) == []
+
+
+def test_both_sweeps_can_fail(new_app, validate):
+    app = new_app()
+    properties = {"EndpointName": "writer", "Colour": "red"}
+    kind = "AWS::SageMaker::InferenceComponent"
+    component = CfnResource(Stack(app, "Careless"), "Component", type=kind, properties=properties)
+    careless = read_assembly(app)
+    assert any("Colour" in finding for finding in validate(careless))
+    logical_id = component.node.id
+    del careless["Careless"]["Resources"][logical_id]["Properties"]["Colour"]
+    assert "us-west-1" in regions_that_fail_lint(careless)
