@@ -30,6 +30,8 @@ from sagetext.engine.runner import Runner
 from sagetext.engine.scheduler import EngineStats, Scheduler
 from sagetext.engine.sequence import Continuation, LoadedModel
 from sagetext.engine.speculation import Speculator
+from sagetext.models.families import is_encoder_decoder
+from sagetext.models.layout import CONFIG, read_json
 
 if TYPE_CHECKING:
     from sagetext.engine.grammar.compiler import Compiler
@@ -84,6 +86,7 @@ class Engine:
         model = PreparedModel.open(folder)
         with _naming_the_fix(folder):
             tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
+        decoder_start_id = _decoder_start_id(model)
         runner, speculator = _load_runner(model, options)
         context = runner.context_length
         info = ModelInfo(
@@ -97,6 +100,8 @@ class Engine:
             dialogue=model.dialogue,
             max_prompt_tokens=min(options.max_prompt_tokens or context, context),
             max_new_tokens=min(options.max_new_tokens or context, context),
+            encoder_decoder=decoder_start_id is not None,
+            decoder_start_id=decoder_start_id or 0,
         )
         return cls(runner, tokenizer, info, options, speculator)
 
@@ -228,6 +233,22 @@ def _naming_the_fix(folder: Path) -> Iterator[None]:
             f"The prepared model in {folder} cannot be loaded: {error}. "
             "Remove the folder and prepare the model again."
         ) from error
+
+
+def _decoder_start_id(model: PreparedModel) -> int | None:
+    """The token that an encoder-decoder's reply starts from, found as transformers finds it."""
+    config = read_json(model.folder / CONFIG)
+    if not is_encoder_decoder(config):
+        return None
+    generation = read_json(model.folder / "generation_config.json")
+    for key in ("decoder_start_token_id", "bos_token_id"):
+        for saved in (generation, config):
+            if isinstance(token := saved.get(key), int) and 0 <= token < model.vocab_size:
+                return token
+    raise SagetextError(
+        "This encoder-decoder does not say which token starts a reply. Set decoder_start_token_id "
+        "in the model's config.json, and prepare it again."
+    )
 
 
 def _load_runner(model: PreparedModel, options: EngineOptions) -> tuple[Runner, Speculator | None]:

@@ -13,6 +13,20 @@ from sagetext.engine.torch.cache import LayerStore, Rows, SlotCache
 
 # What models, and versions of transformers, call their cache.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+# For trying a way of batching on a model as it loads, and what a model that rejects it raises.
+TRIAL_IDS = tuple(range(10, 22))
+TRIAL_ERRORS = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
+
+
+def cache_argument(model: Any) -> str | None:
+    takes = inspect.signature(model.forward).parameters
+    return next((name for name in _CACHE_NAMES if name in takes), None)
+
+
+def agree(logits: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether they differ only by rounding in `dtype`."""
+    rounding = max(1e-4, 16 * torch.finfo(dtype).eps)
+    return bool((logits - expected).abs().max() <= rounding * expected.abs().max())
 
 
 class Forward:
@@ -21,7 +35,7 @@ class Forward:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._takes = inspect.signature(model.forward).parameters.keys()
-        self._cache_name = next((name for name in _CACHE_NAMES if name in self._takes), None)
+        self._cache_name = cache_argument(model)
         self.device: torch.device = model.device
 
     def __call__(

@@ -1,4 +1,4 @@
-"""Loads a causal model with transformers: weights only, and none left random."""
+"""Loads a causal or encoder-decoder model with transformers: weights only, and none left random."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,12 +12,13 @@ from sagetext.contract.errors import SagetextError
 from sagetext.models.checkpoint import WRAPPER_PREFIX, not_a_number_error
 from sagetext.models.config import own_code_error, read_config
 
-# For models with no limit of their own, such as those with ALiBi or a recurrent state.
+# For models with no limit of their own, such as those with ALiBi, T5's buckets or recurrence.
 _DEFAULT_CONTEXT = 2048
+_CONTEXT_KEYS = ("max_position_embeddings", "max_decoder_position_embeddings", "max_seq_len")
 
 
 def causal_config(folder: Path) -> Any:
-    """Raises an error unless transformers has a causal model of this type."""
+    """Raises an error unless transformers has a text-to-text model of this type."""
     saved = read_config(folder, generates=True)
     model_type = saved["model_type"]
     if model_type not in transformers.CONFIG_MAPPING:
@@ -31,18 +32,25 @@ def causal_config(folder: Path) -> Any:
     plain = {key: value for key, value in saved.items() if "_implementation" not in key}
     with loading(folder):
         config = transformers.CONFIG_MAPPING[model_type].from_dict(plain)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    # BART is in both tables, and its causal form would drop the encoder.
+    known = (
+        transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+        if config.is_encoder_decoder
+        else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    if type(config) not in known:
         raise SagetextError(
-            f"{folder} holds a {model_type} model, which is not a causal language model. "
-            "Serve it from your own Python, with the handler setting."
+            f"{folder} holds a {model_type} model, which is not a causal language model or a "
+            "text-to-text one. Serve it from your own Python, with the handler setting."
         )
     return config
 
 
 def load_causal_model(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
     config = causal_config(folder)
+    kind = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
     with loading(folder):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = getattr(transformers, kind).from_pretrained(
             folder,
             config=config,
             dtype=dtype,
@@ -70,7 +78,7 @@ def context_limit(config: Any) -> int:
     # Past this, LongRoPE turns every position anew, which spoils a cache and a batch.
     if rope.get("rope_type") == "longrope":
         return int(rope["original_max_position_embeddings"])
-    limits = (getattr(config, key, None) for key in ("max_position_embeddings", "max_seq_len"))
+    limits = (getattr(config, key, None) for key in _CONTEXT_KEYS)
     return next((limit for limit in limits if limit and limit > 0), _DEFAULT_CONTEXT)
 
 

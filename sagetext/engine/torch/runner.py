@@ -1,4 +1,4 @@
-"""Runs any causal model that transformers loads, on a CPU or on one GPU."""
+"""Runs any text-generation model that transformers loads, on a CPU or on one GPU."""
 
 import logging
 from collections.abc import Sequence
@@ -12,14 +12,21 @@ from sagetext.engine.requests import EngineOptions, Precision
 from sagetext.engine.resources import memory_limit, plan_capacity, thread_count
 from sagetext.engine.runner import Logits, Piece, WholeLogits
 from sagetext.engine.torch.cache import LayerStore, attention_states
-from sagetext.engine.torch.forward import Forward, OneAtATime, Together
+from sagetext.engine.torch.encoder_decoder import EncoderDecoder, decoder_states, decodes_correctly
+from sagetext.engine.torch.forward import (
+    TRIAL_ERRORS,
+    TRIAL_IDS,
+    Forward,
+    OneAtATime,
+    Together,
+    agree,
+)
 from sagetext.engine.torch.model import causal_config, context_limit, load_causal_model
 
 _log = logging.getLogger(__name__)
 
 _MOST_SLOTS = {"cpu": 16, "cuda": 64}
 _PREFILL_TOKENS = {"cpu": 256, "cuda": 1024}
-_TRIAL_IDS = tuple(range(10, 22))
 
 
 class TorchRunner:
@@ -27,30 +34,47 @@ class TorchRunner:
     def __init__(self, model: Any, options: EngineOptions) -> None:
         forward = Forward(model)
         device = forward.device.type
-        _, own_cache = forward([Piece(0, 0, _TRIAL_IDS[:1])])
-        sample = attention_states(own_cache)
+        encoder_decoder = model.config.is_encoder_decoder
+        sample = (
+            decoder_states(model)
+            if encoder_decoder
+            else attention_states(forward([Piece(0, 0, TRIAL_IDS[:1])])[1])
+        )
         capacity = plan_capacity(
             options,
             context_length=context_limit(model.config),
-            position_bytes=_position_bytes(model, sample),
+            # Cross-attention keeps as much for a prompt's token as self-attention for a new one.
+            position_bytes=_position_bytes(model, sample) * (2 if encoder_decoder else 1),
             weight_bytes=model.get_memory_footprint(),
             memory=torch.cuda.mem_get_info()[1] if device == "cuda" else memory_limit(),
             most_slots=_MOST_SLOTS[device],
         )
         self.slots, self.context_length = capacity.slots, capacity.context_length
         self.prefill_tokens = _PREFILL_TOKENS[device]
-        self._way: Together | OneAtATime = OneAtATime(forward)
-        if sample and _batches_correctly(forward, sample):
+        self._way: Together | OneAtATime | EncoderDecoder = OneAtATime(forward)
+        if encoder_decoder:
+            self._way = self._encoder_decoder(model, sample)
+        elif sample and _batches_correctly(forward, sample):
             self._way = Together(forward, sample, self.slots, self.context_length)
-        else:
+        if not self.batches:
             _log.warning(
                 "A %s model cannot share a forward pass, so requests take turns at each token.",
                 model.config.model_type,
             )
 
+    def _encoder_decoder(self, model: Any, sample: Sequence[LayerStore] | None) -> EncoderDecoder:
+        for pads in (True, False):
+            if sample and decodes_correctly(model, sample, pads=pads):
+                return EncoderDecoder(model, sample, self.slots, self.context_length, pads=pads)
+        raise SagetextError(
+            f"The decoder of a {model.config.model_type} model keeps a kind of state that the "
+            "engine cannot hold. Serve it from your own Python, with the handler setting."
+        )
+
     @property
     def batches(self) -> bool:
-        return isinstance(self._way, Together)
+        way = self._way
+        return way.pads if isinstance(way, EncoderDecoder) else isinstance(way, Together)
 
     @torch.inference_mode()
     def run(self, pieces: Sequence[Piece]) -> list[list[Logits]]:
@@ -98,14 +122,13 @@ def _position_bytes(model: Any, sample: Sequence[LayerStore] | None) -> int:
 
 def _batches_correctly(forward: Forward, sample: Sequence[LayerStore]) -> bool:
     """Tries a padded batch, because some architectures count positions in their own way."""
-    long, short = _TRIAL_IDS, _TRIAL_IDS[:3]
+    long, short = TRIAL_IDS, TRIAL_IDS[:3]
     expected = torch.cat([forward([Piece(0, 0, ids)])[0][0] for ids in (long, short)])
     trial = Together(forward, sample, slots=2, context_length=len(long))
     try:
         trial.run([Piece(0, 0, long[:-1], wanted=0), Piece(1, 0, short[:-1], wanted=0)])
         last = [Piece(slot, len(ids) - 1, ids[-1:]) for slot, ids in enumerate((long, short))]
         batched = torch.cat(trial.run(last))
-    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+    except TRIAL_ERRORS:
         return False
-    rounding = max(1e-4, 16 * torch.finfo(sample[0][0].dtype).eps)
-    return bool((batched - expected).abs().max() <= rounding * expected.abs().max())
+    return agree(batched, expected, sample[0][0].dtype)
