@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from aws_cdk import Aws
 
+from sagetext.lifecycle.batch_names import batch_pattern
 from sagetext.lifecycle.names import Names, upload_prefix
 from sagetext.models.source import S3Source
 
@@ -111,6 +112,7 @@ def deploy_access(target: PipelineTarget, qualifier: str) -> Iterator[Access]:
         "The log groups of one deployment, and their streams.",
     )
     yield from _calling_access(target)
+    yield from _batch_access(target)
     yield from _file_access(target, f"cdk-{qualifier}-assets-{place}")
 
 
@@ -119,6 +121,24 @@ def _calling_access(target: PipelineTarget) -> Iterator[Access]:
     keys = f"arn:{Aws.PARTITION}:apigateway:{target.region}::/apikeys/*"
     yield Access(["apigateway:GET"], [keys], reason)
     yield Access(["execute-api:Invoke"], [target.arn("execute-api", "*")], reason)
+
+
+def _batch_access(target: PipelineTarget) -> Iterator[Access]:
+    """For a teardown, which stops the batch jobs and empties their bucket. It starts none."""
+    jobs = batch_pattern(target.name)
+    bucket = f"arn:{Aws.PARTITION}:s3:::{jobs}"
+    yield Access(
+        ["sagemaker:ListModels", "sagemaker:ListTransformJobs"],
+        ["*"],
+        "These calls only read, and name no resource of ours.",
+    )
+    yield Access(
+        ["sagemaker:DescribeTransformJob", "sagemaker:StopTransformJob"],
+        [target.arn("sagemaker", f"transform-job/{jobs}")],
+    )
+    yield Access(["sagemaker:DeleteModel"], [target.arn("sagemaker", f"model/{jobs}")])
+    yield Access(["s3:ListBucket"], [bucket])
+    yield Access(["s3:DeleteObject"], [f"{bucket}/*"], "The files of one deployment's batch jobs.")
 
 
 def _file_access(target: PipelineTarget, assets_bucket: str) -> Iterator[Access]:
