@@ -19,27 +19,31 @@ from sagetext.host.wheels import TORCH, torch_cpu_index
 from sagetext.models.families import needs_torch
 from sagetext.models.fetch import fetch_model
 from sagetext.models.sizing import check_fits
-from sagetext.models.source import parse_source
+from sagetext.models.source import parse_optional_source
+from sagetext.models.tokenizer import needs_transformers
 
 CONTAINER = Path(__file__).resolve().parent
 CONTEXT = CONTAINER.parent
 HUB_TOKEN = Path("/run/secrets/hub_token")
 APP = "/opt/app"
 MODEL = "/opt/model"
+PINNED = ("--no-deps", "--only-binary", ":all:")
 
 
 def main() -> None:
     plan = json.loads((CONTEXT / "build.json").read_text(encoding="utf-8"))
     if HUB_TOKEN.is_file() and (token := HUB_TOKEN.read_text(encoding="utf-8").strip()):
         os.environ["HF_TOKEN"] = token
-    files = fetch_model(parse_source(plan["source"], CONTEXT), plan["task"])
-    torch = needs_torch(files.config)
-    instance = Instance(plan["instance_type"])
-    check_fits(
-        files.parameters, plan["precision"], instance, plan["serverless_memory"], torch=torch
-    )
+    torch = transformers = False
+    if source := parse_optional_source(plan["source"], CONTEXT, plan.get("base")):
+        files = fetch_model(source, plan["task"])
+        torch, transformers = needs_torch(files.config), needs_transformers(files.folder)
+        instance, memory = Instance(plan["instance_type"]), plan["serverless_memory"]
+        check_fits(files.parameters, plan["precision"], instance, memory, torch=torch)
 
     cuda = (os.environ.get("TORCH_BUILD") or ("cuda" if plan["gpu"] else "cpu")) == "cuda"
+    if plan["torch"] or torch or transformers:
+        pip_install(*PINNED, "-r", str(CONTAINER / "requirements-torch.txt"))
     if plan["torch"] or torch:
         install_torch(cuda=cuda)
     if requirements := plan.get("handler_requirements"):
@@ -53,12 +57,10 @@ def main() -> None:
 
 
 def install_torch(*, cuda: bool) -> None:
-    pinned = ["--no-deps", "--only-binary", ":all:"]
-    pip_install(*pinned, "-r", str(CONTAINER / "requirements-torch.txt"))
     if cuda:
-        pip_install(*pinned, "-r", str(CONTAINER / "requirements-cuda.txt"), TORCH)
+        pip_install(*PINNED, "-r", str(CONTAINER / "requirements-cuda.txt"), TORCH)
     else:
-        pip_install(*pinned, "--index-url", torch_cpu_index(), f"{TORCH}+cpu")
+        pip_install(*PINNED, "--index-url", torch_cpu_index(), f"{TORCH}+cpu")
 
 
 def prepare(plan: dict[str, Any]) -> None:
@@ -71,6 +73,7 @@ def prepare(plan: dict[str, Any]) -> None:
     os.environ.update({name: value for name, value in variables.items() if value})
     options = [f"--handler-file={path}" for path in plan.get("handler_files", [])]
     options += [f"--handler-model={model}" for model in plan.get("handler_models", [])]
+    options += [f"--base={plan['base']}"] if "base" in plan else []
     command = [sys.executable, "-m", "sagetext.server", "prepare", *options, plan["source"], MODEL]
     run("Preparing the model", command)
 

@@ -4,8 +4,10 @@ It has only the build image's Python and boto3. Docker has no AWS credentials, s
 that needs them is fetched here first.
 """
 
+import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -19,11 +21,40 @@ from botocore.exceptions import BotoCoreError, ClientError
 def main() -> int:
     plan = json.loads(Path("build.json").read_text(encoding="utf-8"))
     for download in plan["downloads"]:
-        fetch(download)
+        for one in list_prefix(download) if "prefix" in download else [download]:
+            fetch(one)
     if secret := os.environ.get("HUB_TOKEN_SECRET"):
         os.environ["HF_TOKEN"] = hub_token(secret)
     # The commands are sagetext's own fixed text. They read any setting from build.json.
     return subprocess.run(["sh", "-ec", "\n".join(plan["commands"])], check=False).returncode
+
+
+def list_prefix(download: dict[str, Any]) -> list[dict[str, Any]]:
+    """A download for each file directly under a prefix whose name matches `names`."""
+    bucket, prefix = download["prefix"]["Bucket"], download["prefix"]["Prefix"]
+    uri = f"s3://{bucket}/{prefix}"
+    paginator = boto3.client("s3").get_paginator("list_objects_v2")
+    try:
+        etags = {
+            name: entry["ETag"].strip('"')
+            for page in paginator.paginate(Bucket=bucket, Prefix=prefix, Delimiter="/")
+            for entry in page.get("Contents", [])
+            if re.fullmatch(download["names"], name := entry["Key"][len(prefix) :])
+        }
+    except (BotoCoreError, ClientError) as error:
+        sys.exit(f"Cannot list {uri}: {error}. Check that its bucket lets this account list it.")
+    if not etags:
+        sys.exit(f"{uri} holds no model's files. Run sagetext check, which lists what it holds.")
+    digest = hashlib.sha256(json.dumps(etags, sort_keys=True).encode()).hexdigest()[:32]
+    if download["digest"] not in (None, digest):
+        sys.exit(f"{uri} has changed since it was pinned. Run sagetext deploy to pin it again.")
+    return [
+        {
+            "path": f"{download['path']}/{name}",
+            "object": {"Bucket": bucket, "Key": prefix + name, "IfMatch": f'"{etag}"'},
+        }
+        for name, etag in etags.items()
+    ]
 
 
 def fetch(download: dict[str, Any]) -> None:

@@ -1,14 +1,33 @@
 """The pin in cdk.context.json, which says which weights an unpinned model stands for."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from sagetext.account.session import Session
+from sagetext.catalog.backends import capabilities
 from sagetext.contract.errors import SagetextError
 from sagetext.models.hub import HubUnreachableError
-from sagetext.models.pins import current_pin, needs_pin, pin_key, pinned
+from sagetext.models.pins import (
+    base_key,
+    current_pin,
+    known_base,
+    needs_pin,
+    pin_key,
+    pinned,
+    remote_base,
+    with_pins,
+)
 from sagetext.models.s3 import S3UnreachableError
-from sagetext.models.source import HubSource, ModelSource, parse_source
+from sagetext.models.source import (
+    HubSource,
+    ModelSource,
+    S3Source,
+    parse_optional_source,
+    parse_source,
+)
 from sagetext.settings import Settings
 from sagetext.settings.cdk_context import CONTEXT_FILE, read_json
 
@@ -18,36 +37,62 @@ class UnseenModelError(SagetextError):
 
 
 def model_source(settings: Settings) -> ModelSource | None:
-    """None where the weights come with an image, a package or an endpoint."""
-    if settings.prebuilt or settings.backend == "marketplace" or settings.existing_endpoint:
+    """None where the weights come with an image, a package or an endpoint, or there are none."""
+    if (
+        settings.prebuilt
+        or capabilities(settings.backend).includes_weights
+        or settings.existing_endpoint
+    ):
         return None
-    return parse_source(settings.model, settings.folder)
+    return parse_optional_source(settings.model, settings.folder, settings.base_model)
 
 
 def public_hub_model(settings: Settings) -> bool:
-    source = parse_source(settings.model, settings.folder)
+    source = parse_optional_source(settings.model, settings.folder, settings.base_model)
     return isinstance(source, HubSource) and not settings.hub_token_secret
 
 
 def loads_from_hub(settings: Settings) -> bool:
     """Whether each instance downloads the model itself, so that nothing is built."""
-    return settings.backend in ("huggingface", "vllm") and public_hub_model(settings)
+    if not (capabilities(settings.backend).loads_from_hub and public_hub_model(settings)):
+        return False
+    # An adapter is merged in a build.
+    source = parse_source(settings.model, settings.folder, settings.base_model)
+    return known_base(source, _recorded(settings).get) is None
+
+
+def _recorded(settings: Settings) -> dict[str, Any]:
+    return read_json(settings.folder / CONTEXT_FILE)
 
 
 def recorded_pin(settings: Settings, source: ModelSource) -> str | None:
-    pin: str | None = read_json(settings.folder / CONTEXT_FILE).get(pin_key(source))
+    pin: str | None = _recorded(settings).get(pin_key(source))
     return pin if needs_pin(source) else None
 
 
 def deployed_source(settings: Settings) -> ModelSource | None:
     """The model as synthesis will see it."""
     source = model_source(settings)
-    return pinned(source, recorded_pin(settings, source)) if source else None
+    return with_pins(source, _recorded(settings).get)[0] if source else None
 
 
 def look_up_pin(session: Session, settings: Settings, source: ModelSource) -> str:
-    try:
+    with _seen_from_here(settings, source):
         return current_pin(source, None if isinstance(source, HubSource) else session.s3)
+
+
+def look_up_base(session: Session, settings: Settings, source: ModelSource) -> ModelSource | None:
+    """The base model, if `source` is an adapter."""
+    if source.base or not isinstance(source, HubSource | S3Source):
+        return known_base(source, _recorded(settings).get)
+    with _seen_from_here(settings, source):
+        return remote_base(source, None if isinstance(source, HubSource) else session.s3)
+
+
+@contextmanager
+def _seen_from_here(settings: Settings, source: ModelSource) -> Iterator[None]:
+    try:
+        yield
     except (HubUnreachableError, S3UnreachableError) as error:
         raise UnseenModelError(str(error)) from None
     except SagetextError as error:
@@ -58,12 +103,27 @@ def look_up_pin(session: Session, settings: Settings, source: ModelSource) -> st
 
 
 def record_pin(session: Session, settings: Settings, *, keep: bool) -> str | None:
-    """Pins the model to what its name stands for now. Returns what there is to tell the user."""
+    """Pins the model, and an adapter's base, to what their names stand for now.
+
+    Returns what there is to tell the user.
+    """
     source = model_source(settings)
-    if source is None or not needs_pin(source):
+    if source is None:
         return None
+    kept = keep and recorded_pin(settings, source)
+    told = [_record_one(session, settings, source, keep)]
+    if isinstance(source, HubSource | S3Source) and not (source.base or kept):
+        _record_base(session, settings, source)
+    if base := known_base(source, _recorded(settings).get):
+        told.append(_record_one(session, settings, base, keep))
+    return " ".join(filter(None, told)) or None
+
+
+def _record_one(
+    session: Session, settings: Settings, source: ModelSource, keep: bool
+) -> str | None:
     before = recorded_pin(settings, source)
-    if before and keep:
+    if not needs_pin(source) or (before and keep):
         return None
     try:
         pin = look_up_pin(session, settings, source)
@@ -74,6 +134,19 @@ def record_pin(session: Session, settings: Settings, *, keep: bool) -> str | Non
     path = settings.folder / CONTEXT_FILE
     _replace(path, read_json(path) | {pin_key(source): pin})
     return f"Pinned {source} to {pin} in {path}. Commit that file."
+
+
+def _record_base(session: Session, settings: Settings, source: ModelSource) -> None:
+    """Synthesis downloads nothing, so it learns a remote adapter's base from this record."""
+    try:
+        base = look_up_base(session, settings, pinned(source, recorded_pin(settings, source)))
+    except UnseenModelError:
+        return
+    before = _recorded(settings)
+    after = {key: value for key, value in before.items() if key != base_key(source)}
+    after |= {base_key(source): str(base)} if base else {}
+    if after != before:
+        _replace(settings.folder / CONTEXT_FILE, after)
 
 
 def _replace(path: Path, context: dict[str, object]) -> None:

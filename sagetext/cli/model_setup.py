@@ -39,20 +39,33 @@ def handler_parts(settings: "Settings") -> "HandlerParts | None":
 
 
 def model_source(settings: "Settings") -> "ModelSource":
+    """For a command that needs a model. The recorded pins are for deployments, and not used."""
     from sagetext.models.source import parse_source
 
-    return parse_source(settings.model, settings.folder)
+    return parse_source(settings.model, settings.folder, settings.base_model)
+
+
+def optional_source(settings: "Settings") -> "ModelSource | None":
+    from sagetext.models.source import parse_optional_source
+
+    return parse_optional_source(settings.model, settings.folder, settings.base_model)
 
 
 def prepared_folder(settings: "Settings") -> Path:
     """In the cache, unless the `model` setting names a folder that needs no preparing."""
     from sagetext.engine.prepared import PreparedModel, is_prepared
+    from sagetext.host.paths import cache_folder
+    from sagetext.models.cache import cached_folder
     from sagetext.models.source import FolderSource
-    from sagetext.server.loading import CLASSIFIER_MARK
+    from sagetext.server.baking import mark_no_model
+    from sagetext.server.loading import CLASSIFIER_MARK, NO_MODEL_MARK
     from sagetext.server.options import CLASSIFICATION
 
-    source = model_source(settings)
-    if isinstance(source, FolderSource) and (source.path / CLASSIFIER_MARK).exists():
+    source = optional_source(settings)
+    if source is None:
+        return cached_folder(cache_folder() / "prepared" / "no-model", mark_no_model)
+    marks = (CLASSIFIER_MARK, NO_MODEL_MARK)
+    if isinstance(source, FolderSource) and any((source.path / mark).exists() for mark in marks):
         return source.path
     if isinstance(source, FolderSource) and is_prepared(source.path):
         precision = PreparedModel.open(source.path).precision
@@ -69,4 +82,7 @@ def prepared_folder(settings: "Settings") -> Path:
     files = fetch_model(source, settings.task)
     if settings.task == CLASSIFICATION:
         return files.folder
-    return prepare_cached(files, precision=settings.precision, progress=say).folder
+    prepared = prepare_cached(files, precision=settings.precision, progress=say)
+    for note in prepared.notes:
+        say(note)
+    return prepared.folder

@@ -35,17 +35,20 @@ def prepare(
     from sagetext.server.options import ServerOptions
 
     settings = read_settings(context, model=model, precision=precision)
+    cached = out is None
     with unwind_on_signals():
         if out is None:
             out = Path(model_setup.prepare_for_serving(settings)[ServerVariable.MODEL])
         else:
             options = ServerOptions.from_environment(model_setup.local_environment(settings))
             handler = model_setup.handler_parts(settings)
-            bake(model_setup.model_source(settings), out, options, say, handler=handler)
+            bake(model_setup.optional_source(settings), out, options, say, handler=handler)
     result: dict[str, Any] = {"task": settings.task}
     if is_prepared(out):
-        prepared = PreparedModel.open(out)
+        prepared = PreparedModel.describe(out)
         result |= asdict(prepared)
+        for note in () if cached else prepared.notes:
+            say(note)
         if prepared.quality and prepared.precision == "fast":
             say(f"Ready: {prepared.quality}.")
     folder = str(out.resolve())

@@ -57,8 +57,8 @@ def verify(
         from sagetext.account.session import open_session
         from sagetext.models.fetch import fetch_model
 
-        source = parse_source(settings.model, settings.folder)
-        if not isinstance(source, S3Source):
+        source = parse_source(settings.model, settings.folder, settings.base_model)
+        if not any(isinstance(part, S3Source) for part in (source, source.base)):
             return fetch_model(source, settings.task)
         session = open_session(settings, profile=profile, region=region)
         return fetch_model(source, settings.task, s3_client=session.boto.client("s3"))

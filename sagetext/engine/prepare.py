@@ -1,33 +1,49 @@
 """Turns a checkpoint into a prepared folder."""
 
 import ctypes
+import importlib.metadata
+import importlib.util
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
 from sagetext.contract.errors import SagetextError
 from sagetext.engine.prepared import (
-    FORMAT,
     TOKENIZER,
     PreparedModel,
     Quality,
     RunnerKind,
 )
 from sagetext.engine.requests import Precision
+from sagetext.host.atomic import write_atomically
+from sagetext.host.code_digest import code_digest
 from sagetext.host.paths import cache_folder
 from sagetext.models.cache import cached_folder
+from sagetext.models.checksums import seal
 from sagetext.models.families import why_torch
 from sagetext.models.fingerprint import content_hash, fingerprint
 from sagetext.models.folder import ModelFiles
 from sagetext.models.layout import read_json
-from sagetext.models.tokenizer import load_tokenizer
+from sagetext.models.tokenizer import load_tokenizer, needs_transformers
+from sagetext.models.tokenizer_notes import tokenizer_notes
 
 RunnerChoice = Literal["auto", "onnx", "torch"]
 # Called with one line as each stage begins, and with what was measured.
 Progress = Callable[[str], None]
+
+_READING_MODULES = ("checkpoint", "config", "families", "pickles", "tensors", "weights")
+_COMMON_CODE = (
+    "engine/prepare*.py",
+    "models/*tokenizer*.py",
+    *(f"models/{module}.py" for module in _READING_MODULES),
+)
+_RUNNER_CODE = {
+    "onnx": ("engine/tuned/**/*.py", "engine/tuned/samples/*"),
+    "torch": ("engine/torch/prepare.py",),
+}
+_SERVING_CODE = ("engine/tuned/cache.py", "engine/tuned/pages.py", "engine/tuned/runner.py")
 
 
 def prepare_cached(
@@ -39,9 +55,12 @@ def prepare_cached(
 ) -> PreparedModel:
     """Prepares these files once for this user, however many processes ask."""
     kind = _runner_kind(files, runner)
-    out = cache_folder() / "prepared" / f"{content_hash(files)[:24]}-{kind}-{precision}-{FORMAT}"
-    cached_folder(out, lambda work: _fill(files, work, kind, precision, progress or _silent))
-    return PreparedModel.open(out)
+    key = f"{content_hash(files)[:24]}-{kind}-{precision}-{_code_version(files, kind)}"
+    folder = cached_folder(
+        cache_folder() / "prepared" / key,
+        lambda out: fill_prepared(files, out, precision=precision, runner=kind, progress=progress),
+    )
+    return PreparedModel.describe(folder)
 
 
 def prepare_model(
@@ -53,19 +72,21 @@ def prepare_model(
     progress: Progress | None = None,
 ) -> PreparedModel:
     """`out` must be missing or empty. If this fails, it is left as it was."""
-    kind = _runner_kind(files, runner)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise SagetextError(f"{out} is not an empty folder. Remove it, or name another.")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
-        # The temporary folder is private to this user, and the server may run as another.
-        work = Path(scratch, "model")
-        work.mkdir()
-        _fill(files, work, kind, precision, progress or _silent)
-        if out.exists():
-            out.rmdir()
-        work.rename(out)
-    return PreparedModel.open(out)
+
+    def fill(work: Path) -> None:
+        fill_prepared(files, work, precision=precision, runner=runner, progress=progress)
+        seal(work)
+
+    write_atomically(out, fill)
+    return PreparedModel.describe(out)
+
+
+def _code_version(files: ModelFiles, kind: RunnerKind) -> str:
+    """Changes with the code that decides the prepared bytes, and not with the code that serves."""
+    version = code_digest([*_COMMON_CODE, *_RUNNER_CODE[kind]], without=_SERVING_CODE)
+    if needs_transformers(files.folder) and importlib.util.find_spec("transformers"):
+        return f"{version}-{importlib.metadata.version('transformers')}"
+    return version
 
 
 def _silent(line: str) -> None:
@@ -79,15 +100,20 @@ def _runner_kind(files: ModelFiles, choice: RunnerChoice) -> RunnerKind:
     return "torch" if missing or choice == "torch" else "onnx"
 
 
-def _fill(
-    files: ModelFiles, out: Path, kind: RunnerKind, precision: Precision, progress: Progress
+def fill_prepared(
+    files: ModelFiles,
+    out: Path,
+    *,
+    precision: Precision,
+    runner: RunnerChoice,
+    progress: Progress | None,
 ) -> None:
+    """Writes into an empty folder, which the caller then seals with checksums."""
+    kind, progress = _runner_kind(files, runner), progress or _silent
     for path in files.other_files:
         shutil.copyfile(path, out / path.name)
     tokenizer = load_tokenizer(files.folder)
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    tokenizer.save(str(out / TOKENIZER), pretty=False)
+    (out / TOKENIZER).write_text(tokenizer.to_str(), encoding="utf-8")
     config = {**files.config, **(files.config.get("text_config") or {})}
     vocab_size = int(config.get("vocab_size") or tokenizer.get_vocab_size())
     quality: Quality | None = None
@@ -112,6 +138,7 @@ def _fill(
         bos_id=bos_ids[0] if bos_ids else None,
         dialogue=files.dialogue,
         quality=quality,
+        notes=tuple(tokenizer_notes(files.folder, tokenizer, files.config["model_type"])),
     ).save()
     _return_freed_memory()
 

@@ -7,11 +7,15 @@ from typing import Literal, Self
 
 from sagetext.contract.errors import SagetextError
 from sagetext.engine.requests import Precision
+from sagetext.models.checksums import find_damage
 
 MANIFEST = "sagetext-model.json"
 TOKENIZER = "tokenizer.json"
 # Raise it whenever a folder that was prepared before would load wrongly, or not at all.
-FORMAT = 2
+FORMAT = 3
+# Format 2 has no checksums.
+_UNSEALED_FORMAT = 2
+_FIX = "Prepare the model again with `sagetext prepare`."
 
 RunnerKind = Literal["onnx", "torch"]
 
@@ -44,22 +48,41 @@ class PreparedModel:
     dialogue: bool
     # None on the torch runner, which has no 8-bit body.
     quality: Quality | None
+    # What the user should know of how the model was read.
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        fix = "Prepare the model again with `sagetext prepare`."
+        """Reads every file once, so that a damaged one is refused before it gives an answer."""
+        found, model = cls._read(folder)
+        try:
+            damage = None if found == _UNSEALED_FORMAT else find_damage(folder)
+        except OSError as error:
+            damage = f"{error.filename} cannot be read ({error.strerror})"
+        if damage:
+            raise SagetextError(f"{folder} cannot be loaded: {damage}. {_FIX}")
+        return model
+
+    @classmethod
+    def describe(cls, folder: Path) -> Self:
+        """Reads the manifest alone, for a caller that loads nothing."""
+        return cls._read(folder)[1]
+
+    @classmethod
+    def _read(cls, folder: Path) -> tuple[int, Self]:
         try:
             fields = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
-            if (found := fields.pop("format")) != FORMAT:
+            if (found := fields.pop("format")) not in (_UNSEALED_FORMAT, FORMAT):
                 raise SagetextError(
                     f"{folder} was prepared in format {found}, and this version of sagetext "
-                    f"reads format {FORMAT}. {fix}"
+                    f"reads formats {_UNSEALED_FORMAT} and {FORMAT}. {_FIX}"
                 )
             fields["eos_ids"] = tuple(fields["eos_ids"])
+            fields["notes"] = tuple(fields.get("notes", ()))
             fields["quality"] = fields["quality"] and Quality(**fields["quality"])
-            return cls(folder=folder, **fields)
+            return found, cls(folder=folder, **fields)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise SagetextError(f"{folder} holds no readable {MANIFEST}. {fix}") from error
+            raise SagetextError(f"{folder} holds no readable {MANIFEST}. {_FIX}") from error
 
     def save(self) -> None:
         fields = {"format": FORMAT, **asdict(self)}

@@ -14,7 +14,7 @@ from sagetext.catalog.instances import Instance
 from sagetext.contract.errors import SagetextError
 from sagetext.contract.variables import ServerVariable
 from sagetext.export.archives import write_export
-from sagetext.export.artifact import DIALOGUE_REFUSAL, REPOSITORY_FOLDER
+from sagetext.export.artifact import DIALOGUE_REFUSAL, REPOSITORY_FOLDER, refuse_encoder_decoder
 from sagetext.export.hosted import MODEL_FOLDER
 from sagetext.export.layouts import LAYOUTS, Export
 from sagetext.export.packages import Packages, Platform
@@ -22,6 +22,7 @@ from sagetext.models.fetch import fetch_model
 from sagetext.models.folder import ModelFiles
 from sagetext.models.sizing import check_fits, check_fits_split
 from sagetext.models.source import parse_source
+from sagetext.models.tokenizer import needs_transformers
 
 Plan = dict[str, Any]
 
@@ -30,7 +31,7 @@ def build(plan: Plan, context: Path, out: Path) -> None:
     if plan["kind"] == "repository":
         _copy_repository(plan, context, out)
         return
-    files = fetch_model(parse_source(plan["source"], context), plan["task"])
+    files = fetch_model(parse_source(plan["source"], context, plan.get("base")), plan["task"])
     if plan["kind"] == "weights":
         _check_fits(plan, files, "exact", torch=True)
         _link_weights(files, out)
@@ -49,6 +50,7 @@ def _check_fits(plan: Plan, files: ModelFiles, precision: str, *, torch: bool) -
 def _link_weights(files: ModelFiles, out: Path) -> None:
     if files.dialogue:
         raise SagetextError(DIALOGUE_REFUSAL)
+    refuse_encoder_decoder(files.config)
     for file in (*files.weights, *files.other_files):
         # The archive follows links, so a large model needs no second copy.
         (out / file.name).symlink_to(file.resolve())
@@ -60,9 +62,11 @@ def _export(plan: Plan, files: ModelFiles, context: Path, out: Path) -> None:
     _check_fits(plan, files, export.options.precision, torch=export.runs_on_torch)
     # Preparing and trying the model need torch in this Python too, whatever the image has.
     tools = context / "torch"
-    if export.runs_on_torch:
+    if export.runs_on_torch or needs_transformers(files.folder):
         here = Platform("{}.{}".format(*sys.version_info), arm=platform.machine() == "aarch64")
-        Packages(transformers=True, torch="cpu").install(tools, here)
+        Packages(transformers=True, torch="cpu" if export.runs_on_torch else None).install(
+            tools, here
+        )
         sys.path.append(str(tools))
     model = LAYOUTS[plan["kind"]](export, out) / MODEL_FOLDER
     _show("Trying the model")

@@ -1,12 +1,12 @@
 """Writes an export whole or not at all: as a folder, a `.mar` or a `.tar.gz`."""
 
 import tarfile
-import tempfile
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
 from sagetext.contract.errors import SagetextError
+from sagetext.host.atomic import write_atomically
 
 
 def check_free(out: Path) -> None:
@@ -18,41 +18,23 @@ def check_free(out: Path) -> None:
 def write_export(out: Path, fill: Callable[[Path], object]) -> None:
     """`fill` writes into an empty folder. The end of `out`'s name chooses the form."""
     check_free(out)
-    out = out.resolve()
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
-            # The temporary folder is private to this user, and the server may run as another.
-            result = folder = Path(scratch, "export")
-            folder.mkdir()
-            fill(folder)
-            if out.name.lower().endswith(".mar"):
-                result = _zip(folder, Path(scratch, "archive"))
-            elif out.name.lower().endswith(".tar.gz"):
-                result = _tar(folder, Path(scratch, "archive"))
-            elif out.exists():
-                out.rmdir()
-            result.rename(out)
-    except OSError as error:
-        raise SagetextError(
-            f"Cannot write {out}: {error.strerror or error}. Make room, or name another place."
-        ) from None
+    name = out.name.lower()
+    pack = _zip if name.endswith(".mar") else _tar if name.endswith(".tar.gz") else None
+    write_atomically(out, fill, pack=pack)
 
 
-def _zip(folder: Path, path: Path) -> Path:
+def _zip(folder: Path, path: Path) -> None:
     # Neither kind of archive is compressed: weights barely shrink, and it takes minutes.
     with zipfile.ZipFile(path, "w", strict_timestamps=False) as archive:
         for file in sorted(folder.rglob("*")):
             if file.is_file():
                 archive.write(file, file.relative_to(folder))
-    return path
 
 
-def _tar(folder: Path, path: Path) -> Path:
+def _tar(folder: Path, path: Path) -> None:
     with tarfile.open(path, "w:gz", compresslevel=0, dereference=True) as archive:
         for entry in sorted(folder.iterdir()):
             archive.add(entry, entry.name, filter=_readable_by_all)
-    return path
 
 
 def _readable_by_all(member: tarfile.TarInfo) -> tarfile.TarInfo:

@@ -14,8 +14,7 @@ from sagetext.export.packages import Packages, Platform
 from sagetext.host.paths import PACKAGE, SERVER_FILES
 from sagetext.models.families import needs_torch
 from sagetext.models.folder import GENERATION, ModelFiles
-from sagetext.models.source import FolderSource
-from sagetext.server.baking import bake
+from sagetext.server.baking import fill_baked
 from sagetext.server.options import ServerOptions
 from sagetext.server.protocols.kserve import INPUT, OUTPUT, SCORE
 
@@ -130,7 +129,8 @@ def _triton_config(export: Export) -> str:
 
 
 def _write_common(export: Export, out: Path) -> None:
-    bake(FolderSource(export.files.folder), out / MODEL_FOLDER, export.options, export.progress)
+    (out / MODEL_FOLDER).mkdir(parents=True)
+    fill_baked(export.files, out / MODEL_FOLDER, export.options, export.progress)
     for top in (PACKAGE / name for name in (*SERVER_FILES, "export")):
         for file in top.rglob("*.py") if top.is_dir() else [top]:
             _write(out / file.relative_to(PACKAGE.parent), file.read_text(encoding="utf-8"))

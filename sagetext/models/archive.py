@@ -10,12 +10,12 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from sagetext.contract.errors import SagetextError
-from sagetext.models.layout import SMALL_FILES, WEIGHTS_NAMES, refuse_lfs_pointer
+from sagetext.models.layout import NEMO_MEMBER, TRAINER_STATE, USEFUL_FILE, refuse_lfs_pointer
 from sagetext.models.progress import byte_progress
 
 MAX_MEMBERS = 100_000
 
-_SHARD = re.compile(r".*(-\d+-of-\d+\.bin|\.safetensors)")
+_UNPACKED = re.compile(f"{USEFUL_FILE.pattern}|{NEMO_MEMBER.pattern}|{re.escape(TRAINER_STATE)}")
 _DAMAGE = (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError)
 _BLOCK = 1 << 20
 
@@ -77,7 +77,7 @@ def _unpack_member(
         return
     path = out.joinpath(*(part.replace(":", "_") for part in name.parts))
     path.parent.mkdir(parents=True, exist_ok=True)
-    if name.name not in (*SMALL_FILES, *WEIGHTS_NAMES) and not _SHARD.fullmatch(name.name):
+    if not _UNPACKED.fullmatch(name.name):
         path.touch()
         return
     try:

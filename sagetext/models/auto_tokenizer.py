@@ -32,3 +32,11 @@ def build_with_transformers(folder: Path) -> Tokenizer:
         )
     # The copy keeps the tokenizer as a file would, without what the class set on it since.
     return Tokenizer.from_str(built.backend_tokenizer.to_str())
+
+
+def class_can_be_chosen(model_type: str) -> bool:
+    """For some model types, transformers ignores the class that tokenizer_config.json names."""
+    from transformers.models.auto import tokenization_auto
+
+    overruled = getattr(tokenization_auto, "MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS", ())
+    return model_type not in overruled

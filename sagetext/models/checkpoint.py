@@ -22,11 +22,11 @@ _PREFIX = re.compile(rf"(?:{WRAPPER_PREFIX})?(?:transformer\.|model\.)?")
 _UNUSED = re.compile(
     r"\.(attn|attention)\.(masked_)?bias$|\.rotary_emb\.inv_freq$|^multiple_choice_head\."
 )
-_EMBEDDING = re.compile(
+EMBEDDING = re.compile(
     r"(^|\.)(wte|shared|embed_tokens|embed_in|word_embeddings|tokens_embed)\.weight$"
 )
 _MAX_HEADER = 100_000_000
-_SAFETENSORS_TYPES = {
+SAFETENSORS_TYPES = {
     "F64": "float64",
     "F32": "float32",
     "F16": "float16",
@@ -55,14 +55,22 @@ _DAMAGE = (
 
 def read_checkpoint(paths: Iterable[Path]) -> dict[str, StoredTensor]:
     """Every tensor that the model uses, by its name without a prefix."""
-    stored = {name: tensor for path in paths for name, tensor in _read_file(path).items()}
-    bare = {_PREFIX.sub("", name, count=1): tensor for name, tensor in stored.items()}
+    bare = {bare_name(name): tensor for name, tensor in read_tensors(paths).items()}
     return {name: tensor for name, tensor in bare.items() if not _UNUSED.search(name)}
+
+
+def read_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
+    """Every tensor in these files, by the name that it was saved under."""
+    return {name: tensor for path in paths for name, tensor in _read_file(path).items()}
+
+
+def bare_name(name: str) -> str:
+    return _PREFIX.sub("", name, count=1)
 
 
 def token_embedding(tensors: Mapping[str, StoredTensor]) -> StoredTensor | None:
     """A save that drops tied duplicates may keep the head, and leave out the embedding."""
-    found = (tensor for name, tensor in tensors.items() if _EMBEDDING.search(name))
+    found = (tensor for name, tensor in tensors.items() if EMBEDDING.search(name))
     return next(found, tensors.get("lm_head.weight"))
 
 
@@ -103,14 +111,14 @@ def _read_safetensors(path: Path, file: IO[bytes]) -> dict[str, StoredTensor]:
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():
-        if entry["dtype"] not in _SAFETENSORS_TYPES:
+        if entry["dtype"] not in SAFETENSORS_TYPES:
             raise SagetextError(
                 f"{path} holds weights of type {entry['dtype']!r}. "
                 "Use a save of the model in fp32, fp16 or bf16."
             )
         start, end = (8 + length + offset for offset in entry["data_offsets"])
         shape = tuple(entry["shape"])
-        dtype = _SAFETENSORS_TYPES[entry["dtype"]]
+        dtype = SAFETENSORS_TYPES[entry["dtype"]]
         tensors[name] = StoredTensor(path, start, dtype, shape, contiguous_strides(shape))
         if tensors[name].end != end:
             raise ValueError("a tensor's size and shape disagree")

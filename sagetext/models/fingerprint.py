@@ -9,6 +9,7 @@ from pathlib import Path
 from sagetext.contract.errors import SagetextError
 from sagetext.host.paths import cache_folder
 from sagetext.models.folder import ModelFiles
+from sagetext.models.layout import ADAPTER_CONFIG
 from sagetext.models.progress import byte_progress
 
 _BLOCK = 1 << 20
@@ -19,6 +20,10 @@ _SETTLED_SECONDS = 3
 
 def fingerprint(files: ModelFiles) -> str:
     """Names the weights in each reply."""
+    if files.adapter and files.base:
+        # The last bits of merged weights depend on the machine that multiplied them.
+        config = files.adapter.folder / ADAPTER_CONFIG
+        return _combined((*files.base.weights, files.adapter.weights, config))[:16]
     return _combined(files.weights)[:16]
 
 

@@ -1,6 +1,5 @@
-"""Finds the model in a folder, and checks in seconds that it can be served."""
+"""Checks in seconds that the model in a folder can be served."""
 
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,17 +8,15 @@ from typing import Any
 
 from sagetext.contract.errors import SagetextError
 from sagetext.models import layout
+from sagetext.models.adapter import Adapter
 from sagetext.models.checkpoint import read_checkpoint, token_embedding
 from sagetext.models.config import read_config, read_dialogue_arguments
+from sagetext.models.discovery import Form, find_model
 from sagetext.models.families import FAMILIES
-from sagetext.models.foreign import refuse_foreign
 from sagetext.models.tensors import StoredTensor
 
 GENERATION = "text-generation"
 
-# Deep enough for an archive of `opt/ml/model/checkpoint-500/`.
-_SEARCH_DEPTH = 5
-_MAX_FOLDERS = 2000
 _LAYER = re.compile(r"(?:h|layers)\.(\d+)\.")
 
 
@@ -33,11 +30,20 @@ class ModelFiles:
     parameters: int
     # One of simpletransformers' ConvAI models.
     dialogue: bool
+    # Where `folder` is the result of a merge, what was merged.
+    adapter: Adapter | None = None
+    base: "ModelFiles | None" = None
 
 
 def check_folder(path: Path, task: str = GENERATION) -> ModelFiles:
     """The model in `path`, or in the one folder under it that holds a model. Writes nothing."""
-    folder, entry = _find_model(path)
+    folder, form = find_model(path)
+    entry = layout.weights_entry([file.name for file in folder.iterdir()])
+    if form is not Form.WHOLE or entry is None:
+        raise SagetextError(
+            f"{folder} holds an adapter or a NeMo checkpoint, not a whole model in the Hugging "
+            "Face format. Name it in the model setting, which converts it."
+        )
     config = read_config(folder, generates=task == GENERATION)
     index = [entry] if layout.is_index(entry) else []
     weights = _shards(folder / entry) if index else (folder / entry,)
@@ -57,73 +63,6 @@ def check_folder(path: Path, task: str = GENERATION) -> ModelFiles:
         # Tied weights are one tensor under two names.
         parameters=sum(tensor.size for tensor in set(tensors.values())),
         dialogue=dialogue,
-    )
-
-
-def check_copy(path: Path, task: str, original: str) -> ModelFiles:
-    """`check_folder` for our copy in a cache, whose faults are the `original`'s to the user."""
-    try:
-        return check_folder(path, task)
-    except SagetextError as error:
-        message = str(error).replace(f"{path}{os.sep}", f"{original}/")
-        raise SagetextError(message.replace(str(path), original)) from None
-
-
-def _find_model(path: Path) -> tuple[Path, str]:
-    if not path.exists():
-        raise SagetextError(f"The model folder {path} does not exist. Check the model setting.")
-    if not path.is_dir():
-        refuse_foreign(str(path), [path.name])
-        raise SagetextError(
-            f"{path} is a file. Name the folder that holds the weights, config.json and the "
-            "tokenizer, or a .tar.gz of it."
-        )
-    listing = _list_folders(path)
-    found = {
-        folder: entry for folder, names in listing.items() if (entry := layout.weights_entry(names))
-    }
-    if len(found) > 1:
-        choices = ", ".join(folder.relative_to(path).as_posix() for folder in found)
-        raise SagetextError(
-            f"{path} holds no model of its own, but several under it: {choices}. "
-            "Set model to one of them."
-        )
-    for folder in found or listing:
-        if layout.ADAPTER_CONFIG in listing[folder]:
-            raise adapter_error(str(folder))
-    if not found:
-        names = [(folder / name).as_posix() for folder in listing for name in listing[folder]]
-        raise no_weights_error(str(path), names)
-    return found.popitem()
-
-
-def _list_folders(path: Path) -> dict[Path, list[str]]:
-    """The files in each folder, looking no further into one that holds a model."""
-    listing = {}
-    for parent, folders, names in os.walk(path):
-        folder = Path(parent)
-        listing[folder] = names
-        if len(listing) == _MAX_FOLDERS:
-            break
-        last = layout.weights_entry(names) or len(folder.relative_to(path).parts) == _SEARCH_DEPTH
-        folders[:] = [] if last else sorted(f for f in folders if not f.startswith((".", "__")))
-    if not listing:
-        raise SagetextError(f"{path} cannot be read. Check its permissions.")
-    return listing
-
-
-def adapter_error(label: str) -> SagetextError:
-    return SagetextError(
-        f"{label} holds a PEFT adapter, which would not be applied. Merge it into its base model: "
-        "model.merge_and_unload().save_pretrained(NEW_FOLDER)"
-    )
-
-
-def no_weights_error(label: str, names: list[str]) -> SagetextError:
-    refuse_foreign(label, names)
-    return SagetextError(
-        f"{label} has no model.safetensors or pytorch_model.bin, and no index of shards. "
-        "Write them with model.save_pretrained(FOLDER)."
     )
 
 

@@ -7,12 +7,6 @@ from sagetext.contract.errors import SagetextError
 
 _FORMATS = (
     (
-        r"\.nemo$|(^|/)model_config\.yaml$|(^|/)model_weights\.ckpt$",
-        "a NeMo checkpoint",
-        "Convert it to the Hugging Face format with NeMo's exporter for its architecture, "
-        "or use the Hugging Face release of the same model.",
-    ),
-    (
         r"(^|/)\d+-gpu/config\.ini$|(^|/)model\.wte\.bin$|(^|/)model\.layers\.\d+\..*\.bin$",
         "a FasterTransformer checkpoint",
         "Use the Hugging Face format checkpoint that it was converted from, "

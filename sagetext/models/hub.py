@@ -1,23 +1,23 @@
 """Models on the Hugging Face Hub. Its library keeps the cache, whose files appear atomically."""
 
+import hashlib
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
 
 from sagetext.contract.errors import SagetextError
 from sagetext.models import layout
-from sagetext.models.folder import (
-    ModelFiles,
-    adapter_error,
-    check_copy,
-    check_folder,
-    no_weights_error,
-)
+from sagetext.models.discovery import Form, form_of, no_weights_error
+from sagetext.models.fingerprint import file_digest
+from sagetext.models.progress import notice
 from sagetext.models.source import HubSource
 
+_GPT2 = HubSource("openai-community/gpt2")
 _TIMEOUT_SECONDS = 20
 _UNQUANTIZED = ("F64", "F32", "F16", "BF16")
 _TOKEN_ADVICE = "set HF_TOKEN here, and hub_token_secret for the build"
@@ -42,45 +42,89 @@ def parameter_count(source: HubSource) -> int | None:
     return sum(count for dtype, count in counts.parameters.items() if dtype in _UNQUANTIZED)
 
 
-def download(source: HubSource, task: str) -> ModelFiles:
-    """Fetch only what serving needs. With no network, use what was fetched before."""
-    try:
-        commit, names = _list_files(source)
-    except HubUnreachableError as unreachable:
-        try:
-            return _cached(source, task)
-        except SagetextError:
-            raise unreachable from None
-    if layout.ADAPTER_CONFIG in names:
-        raise adapter_error(str(source))
-    entry = layout.weights_entry(names)
-    if entry is None:
-        raise no_weights_error(str(source), names)
+def small_json(source: HubSource, name: str) -> dict[str, Any] | None:
+    """One of the repository's JSON files, or None where it has no such file."""
+    commit, names = _list_files(source)
+    return layout.read_json(_fetch(source, name, commit)) if name in names else None
 
-    def fetch(name: str, revision: str | None = commit) -> Path:
-        return Path(huggingface_hub.hf_hub_download(source.repository, name, revision=revision))
+
+def download(source: HubSource) -> Path:
+    """The folder of what serving needs. With no network, it is what was fetched before."""
+    try:
+        commit, listed = _list_files(source)
+    except HubUnreachableError:
+        if folder := _cached(source):
+            return folder
+        raise
+    names = [name for name in listed if "/" not in name]
+    entry = _entry(str(source), names)
+    if entry is None:
+        raise no_weights_error(str(source), listed)
+    # The weights come last, so a download that has them has everything.
+    small = [name for name in (layout.ADAPTER_CONFIG, *layout.SMALL_FILES) if name in names]
+    *_, path = (_fetch(source, name, commit) for name in (*small, entry))
+    for shard in layout.shard_names(path) if layout.is_index(entry) else []:
+        _fetch(source, shard, commit)
+    if source.revision != commit and small:
+        # Asking by the branch's name records its commit, for use offline.
+        _fetch(source, small[0], source.revision)
+    return path.parent
+
+
+def download_gpt2_vocabulary() -> Path:
+    *_, path = (_fetch(_GPT2, name, None) for name in ("vocab.json", "merges.txt"))
+    return path.parent
+
+
+def _entry(label: str, names: list[str]) -> str | None:
+    """The file that holds the weights, or lists them."""
+    match form_of(label, names):
+        case Form.ADAPTER:
+            return next((name for name in layout.ADAPTER_WEIGHTS if name in names), None)
+        case Form.NEMO_FILE:
+            return layout.nemo_files(names)[0]
+    return layout.weights_entry(names)
+
+
+def _fetch(source: HubSource, name: str, revision: str | None) -> Path:
+    def fetch(again: bool) -> Path:
+        return Path(
+            huggingface_hub.hf_hub_download(
+                source.repository, name, revision=revision, force_download=again
+            )
+        )
 
     with _explained(source):
-        # The weights come last, so a download that has them has everything.
-        for name in layout.SMALL_FILES:
-            if name in names:
-                fetch(name)
-        path = fetch(entry)
-        for shard in layout.shard_names(path) if layout.is_index(entry) else []:
-            fetch(shard)
-        if source.revision != commit and layout.CONFIG in names:
-            # Asking by the branch's name records its commit, for use offline.
-            fetch(layout.CONFIG, source.revision)
-    return check_copy(path.parent, task, str(source))
+        if _is_intact(path := fetch(again=False)):
+            return path
+        notice(f"Repairing the Hub's cache: its copy of {name} from {source} is damaged.")
+        return fetch(again=True)
 
 
-def _cached(source: HubSource, task: str) -> ModelFiles:
-    config = huggingface_hub.try_to_load_from_cache(
-        source.repository, layout.CONFIG, revision=source.revision
-    )
-    if not isinstance(config, str):
-        raise SagetextError(f"{source} is not in the cache.")
-    return check_folder(Path(config).parent, task)
+def _is_intact(path: Path) -> bool:
+    """The cache links each file to a blob that is named by its hash: Git's, or else SHA-256."""
+    blob = path.readlink().name if path.is_symlink() else ""
+    if re.fullmatch(r"[0-9a-f]{40}", blob):
+        data = path.read_bytes()
+        return hashlib.sha1(b"blob %d\0%b" % (len(data), data)).hexdigest() == blob
+    return not re.fullmatch(r"[0-9a-f]{64}", blob) or file_digest(path) == blob
+
+
+def _cached(source: HubSource) -> Path | None:
+    """The folder of an earlier download, if it is complete and intact."""
+    for name in (layout.ADAPTER_CONFIG, layout.CONFIG):
+        path = huggingface_hub.try_to_load_from_cache(
+            source.repository, name, revision=source.revision
+        )
+        if isinstance(path, str):
+            folder = Path(path).parent
+            files = {file.name: file for file in folder.iterdir() if file.is_file()}
+            entry = _entry(str(source), list(files))
+            if entry is None or not all(map(_is_intact, files.values())):
+                return None
+            shards = layout.shard_names(files[entry]) if layout.is_index(entry) else []
+            return folder if files.keys() >= set(shards) else None
+    return None
 
 
 def _list_files(source: HubSource) -> tuple[str, list[str]]:

@@ -11,6 +11,7 @@ from sagetext.contract.text import decode_lines
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # In the order in which transformers prefers them.
 WEIGHTS_NAMES = (
     "model.safetensors",
@@ -27,10 +28,7 @@ VOCABULARY_NAMES = (
     "spm.model",
     "sentencepiece.bpe.model",
 )
-SMALL_FILES = (
-    CONFIG,
-    "generation_config.json",
-    "model_args.json",
+TOKENIZER_FILES = (
     *VOCABULARY_NAMES,
     "merges.txt",
     "tokenizer_config.json",
@@ -38,6 +36,17 @@ SMALL_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+)
+SMALL_FILES = (CONFIG, "generation_config.json", "model_args.json", *TOKENIZER_FILES)
+TRAINER_STATE = "trainer_state.json"
+NEMO_CONFIG = "model_config.yaml"
+NEMO_WEIGHTS = "model_weights.ckpt"
+# The files of a NeMo checkpoint that are read. It puts a hash before its tokenizer's files' names.
+NEMO_MEMBER = re.compile(r"model_config\.yaml|model_weights\.ckpt|.*(?:vocab|merges).*")
+# Matches the name of each file that may be worth unpacking or downloading, in any form of model.
+USEFUL_FILE = re.compile(
+    "|".join(map(re.escape, (*SMALL_FILES, *WEIGHTS_NAMES, ADAPTER_CONFIG, *ADAPTER_WEIGHTS)))
+    + r"|.*(?:-\d+-of-\d+\.bin|\.safetensors|\.nemo)"
 )
 
 _SHARD = re.compile(r"[\w.-]+\.(safetensors|bin)")
@@ -47,6 +56,10 @@ _LFS_POINTER = b"version https://git-lfs"
 def weights_entry(names: Collection[str]) -> str | None:
     """The file that holds the weights, or the index that lists their shards."""
     return next((name for name in WEIGHTS_NAMES if name in names), None)
+
+
+def nemo_files(names: Collection[str]) -> list[str]:
+    return sorted(name for name in names if name.lower().endswith(".nemo"))
 
 
 def is_index(name: str) -> bool:

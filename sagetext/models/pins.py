@@ -1,11 +1,12 @@
 """Pins a model that can change under its name, so that one template means one set of weights."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from sagetext.contract.errors import SagetextError
-from sagetext.models.source import HubSource, ModelSource, S3Source
+from sagetext.models.source import HubSource, ModelSource, S3Source, parse_hub_id
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -17,6 +18,51 @@ _ETAG = "etag:"
 def pin_key(source: ModelSource) -> str:
     """The key in cdk.context.json."""
     return f"sagetext:model:{source}"
+
+
+def base_key(source: ModelSource) -> str:
+    """The key that records the base of an adapter on the Hub or in S3, for synthesis to read."""
+    return f"sagetext:base:{source}"
+
+
+def with_pins(
+    source: ModelSource, recorded: Callable[[str], str | None]
+) -> tuple[ModelSource, list[ModelSource]]:
+    """`source` and its base with their recorded pins, and those of the two that have none.
+
+    `recorded` looks a key up in cdk.context.json.
+    """
+    base = known_base(source, recorded)
+    model, *bases = parts = [
+        pinned(part, recorded(pin_key(part))) for part in ([source, base] if base else [source])
+    ]
+    return replace(model, base=bases[0] if bases else None), list(filter(needs_pin, parts))
+
+
+def known_base(source: ModelSource, recorded: Callable[[str], str | None]) -> ModelSource | None:
+    """An adapter's base, as far as that can be told with no network."""
+    if source.base:
+        return source.base
+    if isinstance(source, HubSource | S3Source):
+        return parse_hub_id(str(recorded(base_key(source)) or ""))
+    from sagetext.models.fetch import local_base
+
+    return local_base(source)
+
+
+def remote_base(
+    source: HubSource | S3Source, s3_client: "S3Client | None" = None
+) -> ModelSource | None:
+    """Asks the Hub or S3 whether the model is an adapter, and of which base."""
+    from sagetext.models import hub, s3
+    from sagetext.models.adapter import named_base
+    from sagetext.models.layout import ADAPTER_CONFIG
+
+    if isinstance(source, HubSource):
+        config = hub.small_json(source, ADAPTER_CONFIG)
+    else:
+        config = s3.adapter_config(source, s3_client)
+    return named_base(config, source) if config else None
 
 
 def needs_pin(source: ModelSource) -> bool:

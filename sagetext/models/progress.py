@@ -1,5 +1,6 @@
-"""A progress bar on stderr, for work that is measured in bytes."""
+"""Progress on stderr: a bar for work that is measured in bytes, or one line."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -13,3 +14,7 @@ def byte_progress(description: str, total: int) -> Iterator[Callable[[int], obje
         desc=description, total=total, unit="B", unit_scale=True, delay=2, mininterval=1
     ) as bar:
         yield bar.update
+
+
+def notice(line: str) -> None:
+    tqdm.write(line, file=sys.stderr)

@@ -1,6 +1,7 @@
 """A model's weights as float32 arrays, read one at a time."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +11,25 @@ from sagetext.contract.errors import SagetextError
 from sagetext.models.checkpoint import not_a_number_error, read_checkpoint
 from sagetext.models.families import FAMILIES
 from sagetext.models.folder import ModelFiles
+from sagetext.models.tensors import StoredTensor
+
+
+def numpy_type(name: str) -> np.dtype[Any]:
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+def read_stored(tensor: StoredTensor) -> NDArray[Any]:
+    """A new, writable array, in the type that the tensor was saved in."""
+    dtype = numpy_type(tensor.dtype)
+    stored = np.fromfile(tensor.path, dtype, count=tensor.span, offset=tensor.offset)
+    if stored.size < tensor.span:
+        raise SagetextError(f"{tensor.path} changed while it was being read. Try again.")
+    strides = [stride * dtype.itemsize for stride in tensor.strides]
+    return np.lib.stride_tricks.as_strided(stored, tensor.shape, strides)
+
+
+def read_floats(tensor: StoredTensor) -> NDArray[np.float32]:
+    return np.asarray(read_stored(tensor), dtype=np.float32, order="C")
 
 
 class MissingWeightError(SagetextError, KeyError):
@@ -34,14 +54,7 @@ class Weights(Mapping[str, NDArray[np.float32]]):
                 f"The weights in {self._folder} have no {name}, which config.json calls for. "
                 "Save the model again with save_pretrained."
             )
-        tensor = self._tensors[name]
-        dtype = np.dtype(ml_dtypes.bfloat16 if tensor.dtype == "bfloat16" else tensor.dtype)
-        stored = np.fromfile(tensor.path, dtype, count=tensor.span, offset=tensor.offset)
-        if stored.size < tensor.span:
-            raise SagetextError(f"{tensor.path} changed while it was being read. Try again.")
-        strides = [stride * dtype.itemsize for stride in tensor.strides]
-        view = np.lib.stride_tricks.as_strided(stored, tensor.shape, strides)
-        weight = np.asarray(view, dtype=np.float32, order="C")
+        weight = read_floats(self._tensors[name])
         # Unlike isnan, this makes no second array.
         if np.isnan(weight.max(initial=0)):
             raise not_a_number_error(self._folder, name)

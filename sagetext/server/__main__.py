@@ -28,6 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     prepare = commands.add_parser("prepare", help="put all that serving needs into one folder")
     prepare.add_argument("source", help="a Hub id, a folder, a .tar.gz or an s3:// address")
     prepare.add_argument("out", type=Path)
+    prepare.add_argument("--base", help="the base model of an adapter")
     prepare.add_argument("--handler-file", type=Path, action="append", default=[])
     prepare.add_argument("--handler-model", action="append", default=[])
     prepare.set_defaults(run=_prepare)
@@ -49,19 +50,23 @@ def _serve(options: ServerOptions, arguments: argparse.Namespace) -> None:
 
 
 def _prepare(options: ServerOptions, arguments: argparse.Namespace) -> None:
-    from sagetext.models.source import parse_source
+    from sagetext.engine.prepared import PreparedModel, is_prepared
+    from sagetext.models.source import parse_optional_source
     from sagetext.server.baking import HandlerParts, bake
 
     handler = None
     if options.handler:
         handler = HandlerParts(options.handler, arguments.handler_file, arguments.handler_model)
     bake(
-        parse_source(arguments.source, Path.cwd()),
+        parse_optional_source(arguments.source, Path.cwd(), arguments.base),
         arguments.out,
         options,
         lambda line: print(line, file=sys.stderr, flush=True),
         handler=handler,
     )
+    if is_prepared(arguments.out):
+        for note in PreparedModel.describe(arguments.out).notes:
+            print(note, file=sys.stderr)
 
 
 def _check(options: ServerOptions, arguments: argparse.Namespace) -> None:
@@ -75,6 +80,10 @@ def _check(options: ServerOptions, arguments: argparse.Namespace) -> None:
         length = min(8, service.engine.info.max_new_tokens)
         path, field = ("/chat", "text") if service.engine.info.dialogue else ("/gettext", "input")
         body = {field: "The", "length": length, "temperature": 0}
+    elif service.state.classifier is None:
+        service.close()
+        print("The handler loads.")
+        return
     else:
         tensor = {"name": "text", "shape": [1], "datatype": "BYTES", "data": ["I enjoyed this"]}
         path, body = f"/v2/models/{options.name}/infer", {"inputs": [tensor]}

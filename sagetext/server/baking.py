@@ -5,19 +5,21 @@ import hashlib
 import os
 import shutil
 import stat
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from sagetext.contract.errors import SagetextError
+from sagetext.host.atomic import write_atomically
 from sagetext.host.handler_files import files_under
 from sagetext.host.paths import cache_folder
 from sagetext.models.cache import cached_folder
+from sagetext.models.checksums import seal
 from sagetext.models.fetch import fetch_model
+from sagetext.models.folder import ModelFiles
 from sagetext.models.source import ModelSource
 from sagetext.server.handlers import BAKED_FOLDER, ENTRY_FILE, HUB_FOLDER, split_entry
-from sagetext.server.loading import CLASSIFIER_MARK, runner_for
+from sagetext.server.loading import CLASSIFIER_MARK, NO_MODEL_MARK, runner_for
 from sagetext.server.options import CLASSIFICATION, GENERATION, ServerOptions
 
 # The same weights again, for frameworks other than torch.
@@ -79,40 +81,47 @@ class HandlerParts:
 
 
 def bake(
-    source: ModelSource,
+    source: ModelSource | None,
     out: Path,
     options: ServerOptions,
     progress: Callable[[str], None] | None = None,
     *,
     handler: HandlerParts | None = None,
 ) -> None:
-    """Fetch, check and prepare a model into `out`, which is written whole or not at all."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise SagetextError(f"{out} is not an empty folder. Remove it, or name another.")
-    files = fetch_model(source, options.task or GENERATION)
-    out = out.absolute()
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
-            work = Path(scratch, "model")
-            if options.task == CLASSIFICATION:
-                for file in (*files.weights, *files.other_files):
-                    _place(file, work / file.name)
-                (work / CLASSIFIER_MARK).touch()
-            else:
-                from sagetext.engine.prepare import prepare_model
+    """Fetch, check and prepare a model into `out`, which is written whole or not at all.
 
-                runner = runner_for(options)
-                prepare_model(
-                    files, work, precision=options.precision, runner=runner, progress=progress
-                )
-            if handler:
-                handler.bake(work / BAKED_FOLDER)
-            if out.exists():
-                out.rmdir()
-            work.rename(out)
-    except OSError as error:
-        raise SagetextError(f"Cannot write {out}: {error}. Name another folder.") from None
+    With no `source`, the folder holds the handler alone.
+    """
+
+    def fill(work: Path) -> None:
+        if source:
+            fill_baked(fetch_model(source, options.task or GENERATION), work, options, progress)
+        else:
+            mark_no_model(work)
+        if handler:
+            handler.bake(work / BAKED_FOLDER)
+
+    write_atomically(out, fill)
+
+
+def mark_no_model(folder: Path) -> None:
+    (folder / NO_MODEL_MARK).touch()
+
+
+def fill_baked(
+    files: ModelFiles, out: Path, options: ServerOptions, progress: Callable[[str], None] | None
+) -> None:
+    """Writes the model into an empty folder, in the form that the server loads."""
+    if options.task == CLASSIFICATION:
+        for file in (*files.weights, *files.other_files):
+            _place(file, out / file.name)
+        (out / CLASSIFIER_MARK).touch()
+    else:
+        from sagetext.engine.prepare import fill_prepared
+
+        runner = runner_for(options)
+        fill_prepared(files, out, precision=options.precision, runner=runner, progress=progress)
+    seal(out)
 
 
 def _bake_hub_model(name: str, hub: Path) -> None:

@@ -10,6 +10,7 @@ from sagetext.contract.logs import log
 from sagetext.contract.variables import ServerVariable
 from sagetext.host.extras import require_extra
 from sagetext.host.paths import cache_folder
+from sagetext.models.checksums import CHECKSUMS, find_damage
 from sagetext.server.options import CLASSIFICATION, ServerOptions
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 # An empty file, which marks a folder that was prepared for classification.
 CLASSIFIER_MARK = "sagetext-classifier"
+# Another, which marks one that has no model, because its handler needs none.
+NO_MODEL_MARK = "sagetext-no-model"
 
 
 def model_folder(options: ServerOptions) -> Path:
@@ -32,12 +35,18 @@ def runner_for(options: ServerOptions) -> Literal["auto", "torch"]:
     return "torch" if options.engine.device == "cuda" else "auto"
 
 
-def load_model(folder: Path, options: ServerOptions) -> "Engine | Classifier":
+def load_model(folder: Path, options: ServerOptions) -> "Engine | Classifier | None":
+    if (folder / NO_MODEL_MARK).exists():
+        return None
     if options.engine.device == "cuda":
         _require_gpu(options)
     if options.task == CLASSIFICATION or (folder / CLASSIFIER_MARK).exists():
         from sagetext.server.classifier import Classifier
 
+        if (folder / CHECKSUMS).exists() and (damage := find_damage(folder)):
+            raise SagetextError(
+                f"{folder} cannot be loaded: {damage}. Prepare it again with `sagetext prepare`."
+            )
         return Classifier(folder, options.engine)
 
     from sagetext.engine.engine import Engine
@@ -62,14 +71,15 @@ def _require_gpu(options: ServerOptions) -> None:
 def _prepare(checkpoint: Path, options: ServerOptions) -> Path:
     """The checkpoint may be read-only, so the result goes to the cache."""
     from sagetext.engine.prepare import prepare_cached
-    from sagetext.models.folder import check_folder
+    from sagetext.models.fetch import fetch_model
+    from sagetext.models.source import FolderSource
 
-    files = check_folder(checkpoint)
-    log("preparing", folder=checkpoint)
     try:
         cache_folder().mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=cache_folder()).close()
     except OSError:
         # A container's user may have no home.
         os.environ["SAGETEXT_CACHE"] = tempfile.mkdtemp(prefix="sagetext-")
+    files = fetch_model(FolderSource(checkpoint))
+    log("preparing", folder=checkpoint)
     return prepare_cached(files, precision=options.precision, runner=runner_for(options)).folder

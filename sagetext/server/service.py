@@ -8,7 +8,7 @@ from concurrent import futures
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sagetext.contract.attributes import PRECISION, WEIGHTS
-from sagetext.contract.errors import ApiError
+from sagetext.contract.errors import ApiError, SagetextError
 from sagetext.server.classifier import Classifier
 from sagetext.server.exchange import Exchange, Reply
 from sagetext.server.handlers import find_handler
@@ -32,17 +32,18 @@ class Invocation(NamedTuple):
 
 
 class Service:
-    def __init__(self, model: "Engine | Classifier", options: ServerOptions) -> None:
+    def __init__(self, model: "Engine | Classifier | None", options: ServerOptions) -> None:
         self.state = ServerState(
             options.name,
             persona=options.persona,
             predict_thread=PredictThread(options.engine.max_queue),
         )
+        self.engine: Engine | None = None
+        self.attributes: dict[str, str] = {}
         if isinstance(model, Classifier):
-            self.engine = None
             self.state.classifier = model
             self.attributes = {WEIGHTS: model.weights, PRECISION: "exact"}
-        else:
+        elif model is not None:
             self.engine = model
             self.state.generator = TextModel(model)
             self.attributes = {WEIGHTS: model.info.weights, PRECISION: model.info.precision}
@@ -57,6 +58,9 @@ class Service:
                 self.close()
                 raise
             self.state.handler = handler
+        elif model is None:
+            self.close()
+            raise SagetextError('model = "none" needs a handler. Set handler, or name a model.')
 
     @classmethod
     def load(cls, options: ServerOptions) -> "Service":

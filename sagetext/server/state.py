@@ -30,8 +30,9 @@ class ServerState:
     @property
     def model(self) -> TextModel:
         if self.generator is None:
+            job = "classifies text" if self.classifier else "has a handler and no model"
             raise ApiError(
-                400, 'This deployment classifies text. POST {"input": "some text"} to /predict.'
+                400, f'This deployment {job}. POST {{"input": "some text"}} to /predict.'
             )
         return self.generator
 

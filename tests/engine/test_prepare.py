@@ -15,6 +15,7 @@ from sagetext.engine.prepare import prepare_cached, prepare_model
 from sagetext.engine.prepared import FORMAT, MANIFEST
 from sagetext.engine.requests import EngineOptions
 from sagetext.engine.tuned.layout import Shape
+from sagetext.models.checksums import seal
 from sagetext.models.folder import check_folder
 from tests.engine.calls import PATIENCE, ask, assert_greedy, ids_of, load_reference
 from tests.fixtures.models import edit_json, edit_weights, make_small, small_model, write_json
@@ -98,7 +99,8 @@ def test_new_weights_are_prepared_anew(small_folder, empty_cache):
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda folder: edit_json(folder / MANIFEST, format=FORMAT - 1), f"in format {FORMAT - 1}"),
+        (lambda folder: edit_json(folder / MANIFEST, format=FORMAT + 1), f"in format {FORMAT + 1}"),
+        (lambda folder: edit_json(folder / MANIFEST, format=1), "in format 1"),
         (lambda folder: (folder / MANIFEST).write_bytes(b"{"), "no readable"),
         (lambda folder: (folder / "float.data").write_bytes(b""), "cannot be loaded"),
         (lambda folder: (folder / "embeddings.npy").unlink(), "cannot be loaded"),
@@ -113,6 +115,7 @@ def test_an_old_or_damaged_folder_says_to_prepare_again(prepared, damage, words)
 
 def test_a_damaged_drafter_costs_speed_alone(prepared, small_folder, caplog):
     (prepared / "int8.onnx").write_bytes(b"damaged")
+    seal(prepared)
     assert_serves(prepared, small_folder)
     assert caplog.text.count("The drafter failed") == 1
 

@@ -14,6 +14,7 @@ from moto.server import ThreadedMotoServer
 
 from sagetext.contract.errors import SagetextError
 from sagetext.models.cache import cached_folder
+from sagetext.models.checksums import CHECKSUMS
 from sagetext.models.fetch import fetch_model
 from sagetext.models.fingerprint import content_hash
 from sagetext.models.folder import check_folder
@@ -60,7 +61,7 @@ def test_links_within_the_archive_are_followed(small_folder, tmp_path):
         ([("model", "{outside}"), ("model/config.json", None)], "cannot be unpacked"),
         ([("config.json", "{outside}/private")], "is a link or a device"),
         ([("config.json", "config.json")], "is a link or a device"),
-        ([("a/megatron.nemo", None)], "model.tar.gz is a NeMo checkpoint"),
+        ([("a/gpt2.gguf", None)], "model.tar.gz is a GGUF file"),
         ([("a/model.safetensors", None)], "model.tar.gz/a has weights but no config.json"),
     ],
 )
@@ -97,7 +98,7 @@ def test_work_that_was_killed_is_done_again(tmp_path):
     )
     assert subprocess.run([sys.executable, "-c", script, tmp_path / "entry"]).returncode == 9
     folder = cached_folder(tmp_path / "entry", lambda out: (out / "whole").touch())
-    assert [path.name for path in folder.iterdir()] == ["whole"]
+    assert sorted(path.name for path in folder.iterdir()) == [CHECKSUMS, "whole"]
 
 
 def test_work_asked_for_twice_at_once_is_done_once(tmp_path):

@@ -101,8 +101,8 @@ BROKEN = [
     ([lambda f: save_as_bin(f, lambda t: {"state_dict": t})], "is not a table of weights"),
     (index("model-00002-of-00002.safetensors"), "lacks model-00002-of-00002.safetensors"),
     (index("../other.safetensors"), "is not a weights file beside it"),
-    ([write("adapter_config.json", "{}")], "merge_and_unload"),
-    ([write("adapter_config.json", "{}"), remove("model.safetensors")], "merge_and_unload"),
+    ([write("adapter_config.json", "{}")], "already merged into them, delete adapter_config.json"),
+    ([write("adapter_config.json", "{}"), remove("model.safetensors")], "not a whole model"),
 ]
 
 
@@ -113,10 +113,23 @@ def test_each_fault_gets_its_message(small_folder, changes, message):
     assert message in refusal(small_folder)
 
 
-def test_two_checkpoints_are_both_listed(small_folder, tmp_path):
-    for name in ("checkpoint-500", "checkpoint-1000"):
+@pytest.mark.parametrize("adapters", [False, True])
+@pytest.mark.parametrize(
+    ("best", "suggested", "reason"),
+    [(None, "checkpoint-10", "the last"), ("/opt/ml/checkpoint-2", "checkpoint-2", "the best")],
+)
+def test_a_trainers_checkpoints_are_listed_by_step(
+    small_folder, tmp_path, adapters, best, suggested, reason
+):
+    if adapters:
+        (small_folder / "model.safetensors").rename(small_folder / "adapter_model.safetensors")
+        write_json(small_folder / "adapter_config.json", {})
+    write_json(small_folder / "trainer_state.json", {"best_model_checkpoint": best})
+    for name in ("checkpoint-2", "checkpoint-10"):
         shutil.copytree(small_folder, tmp_path / "run" / name)
-    assert "checkpoint-1000, checkpoint-500. Set model to one" in refusal(tmp_path / "run")
+    message = refusal(tmp_path / "run")
+    assert "checkpoint-2, checkpoint-10. Set model to one" in message
+    assert f"such as {tmp_path / 'run' / suggested}, which is {reason}" in message
 
 
 def test_a_missing_folder_and_a_file_in_its_place(small_folder):
@@ -146,8 +159,6 @@ def test_five_added_tokens_need_five_more_rows(tmp_path, tiny_folder):
 @pytest.mark.parametrize(
     ("names", "kind"),
     [
-        (["megatron_gpt.nemo"], "a NeMo checkpoint"),
-        (["model_config.yaml", "model_weights.ckpt"], "a NeMo checkpoint"),
         (["1-gpu/config.ini", "1-gpu/model.wpe.bin"], "a FasterTransformer checkpoint"),
         (["config.ini", "model.wte.bin"], "a FasterTransformer checkpoint"),
         (["gpt2.Q8_0.gguf"], "a GGUF file"),

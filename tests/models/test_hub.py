@@ -132,9 +132,9 @@ def test_hub_errors_are_one_line(hub, source, message):
     assert "\n" not in str(error.value)
 
 
-def test_a_nemo_repository_is_refused_before_any_download(hub):
-    (hub.folder / "model.safetensors").rename(hub.folder / "gpt.nemo")
-    with pytest.raises(SagetextError, match="me/model is a NeMo checkpoint"):
+def test_a_gguf_repository_is_refused_before_any_download(hub):
+    (hub.folder / "model.safetensors").rename(hub.folder / "gpt.gguf")
+    with pytest.raises(SagetextError, match="me/model is a GGUF file"):
         fetch_model(MODEL)
     assert hub.downloads == []
 

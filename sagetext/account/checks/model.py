@@ -1,23 +1,28 @@
 """Whether the model is there, can be served, and is still what its pin says."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from sagetext.account.checks.findings import Result, Verdict
 from sagetext.account.endpoints import find_endpoint
 from sagetext.account.pinning import (
     UnseenModelError,
     loads_from_hub,
+    look_up_base,
     look_up_pin,
     model_source,
     recorded_pin,
 )
 from sagetext.account.session import Session
+from sagetext.catalog.backends import capabilities
 from sagetext.contract.errors import SagetextError
+from sagetext.export.artifact import refuse_encoder_decoder
 from sagetext.models.families import needs_torch
-from sagetext.models.fetch import fetch_model
+from sagetext.models.fetch import local_model
+from sagetext.models.layout import CONFIG
 from sagetext.models.pins import needs_pin, pinned
 from sagetext.models.sizing import check_fits, check_fits_split
-from sagetext.models.source import ArchiveSource, FolderSource, HubSource, ModelSource
+from sagetext.models.source import ArchiveSource, FolderSource, HubSource, ModelSource, S3Source
 from sagetext.settings import Settings
 from sagetext.settings.cdk_context import CONTEXT_FILE
 
@@ -26,21 +31,36 @@ def check_model(session: Session, settings: Settings) -> Iterator[Verdict]:
     source = model_source(settings)
     if settings.existing_endpoint:
         yield _existing(session, settings.existing_endpoint)
-    elif settings.backend == "marketplace":
+    elif capabilities(settings.backend).includes_weights:
         yield (
             Result.UNKNOWN,
             "A subscription cannot be checked from here. Accept the package's offer in the AWS "
             "Marketplace before you deploy.",
         )
-    elif source is None:
+    elif source is None and settings.prebuilt:
         yield Result.OK, f"The model is the one inside {settings.image}."
-    elif isinstance(source, FolderSource | ArchiveSource):
-        yield _local(settings, source)
+    elif source is None:
+        yield Result.OK, "There is no model: the handler answers alone."
     else:
-        verdict = _remote(session, settings, source)
-        yield verdict
-        if verdict[0] is not Result.UNKNOWN and isinstance(source, HubSource):
-            yield from _unbuilt_size(settings, source)
+        yield from _source(session, settings, source)
+
+
+def _source(session: Session, settings: Settings, source: ModelSource) -> Iterator[Verdict]:
+    local = isinstance(source, FolderSource | ArchiveSource)
+    verdict = _local(settings, source) if local else _remote(session, settings, source)
+    yield verdict
+    if verdict[0] is Result.UNKNOWN:
+        return
+    try:
+        base = look_up_base(session, settings, source)
+    except UnseenModelError as error:
+        yield Result.UNKNOWN, str(error)
+        return
+    if isinstance(base, HubSource | S3Source):
+        result, text = _remote(session, settings, base)
+        yield result, f"The adapter's base: {text}"
+    elif base is None and isinstance(source, HubSource):
+        yield from _unbuilt_size(settings, source)
 
 
 def _existing(session: Session, name: str) -> Verdict:
@@ -55,18 +75,22 @@ def _existing(session: Session, name: str) -> Verdict:
     return Result.OK, f"{name} is in service."
 
 
-def _local(settings: Settings, source: FolderSource | ArchiveSource) -> Verdict:
+def _local(settings: Settings, source: ModelSource) -> Verdict:
     try:
-        files = fetch_model(source, settings.task)
+        files = local_model(source, settings.task)
     except SagetextError:
-        if settings.backend != "triton" or not source.path.exists():
+        if not (
+            capabilities(settings.backend).takes_model_repository and Path(str(source)).exists()
+        ):
             raise
         return Result.UNKNOWN, (
             f"{source} is not a whole checkpoint. If it is a Triton repository, `cdk synth` "
             "checks it."
         )
+    if files is None:
+        return Result.OK, f"{source} holds a LoRA adapter, which the build merges into its base."
     # Synthesis sizes the other backends, each by its own rule.
-    if settings.backend == "sagetext":
+    if capabilities(settings.backend).own_server:
         check_fits(
             files.parameters,
             settings.precision,
@@ -104,6 +128,7 @@ def _unbuilt_size(settings: Settings, source: HubSource) -> Iterator[Verdict]:
 
     try:
         parameters = hub.parameter_count(source)
+        refuse_encoder_decoder(hub.small_json(source, CONFIG) or {})
     except hub.HubUnreachableError as error:
         yield Result.UNKNOWN, str(error)
         return
@@ -113,7 +138,7 @@ def _unbuilt_size(settings: Settings, source: HubSource) -> Iterator[Verdict]:
             Result.UNKNOWN,
             f"The Hub does not give the size of {source}. Check that it fits {instance.name}.",
         )
-    elif settings.backend == "vllm":
+    elif capabilities(settings.backend).splits_across_gpus:
         check_fits_split(parameters, settings.precision, instance)
     else:
         check_fits(parameters, "exact", instance, settings.serverless_memory, torch=True)

@@ -8,12 +8,15 @@ from typing import Any
 
 from sagetext.host.paths import APP_FILES, PACKAGE, SERVER_FILES
 from sagetext.infra.zips import source_files
-from sagetext.models.fetch import fetch_model
+from sagetext.models.adapter import Adapter, named_base
+from sagetext.models.fetch import local_model, open_source
 from sagetext.models.fingerprint import file_digest
 from sagetext.models.folder import GENERATION, ModelFiles
-from sagetext.models.source import HubSource, ModelSource, S3Source
+from sagetext.models.s3 import PREFIX_FILE, object_address
+from sagetext.models.source import NO_MODEL, HubSource, ModelSource, S3Source
 
 MODEL_FOLDER = "inputs/model"
+BASE_FOLDER = "inputs/base"
 MODEL_ARCHIVE = "inputs/model.tar.gz"
 
 # Smaller files travel together in one zip, which is made in memory.
@@ -35,27 +38,52 @@ class BuildContext:
     plan: dict[str, Any] = field(default_factory=dict)
     # Also goes into build.json, but only decides whether the build passes, so not into the digest.
     limits: dict[str, Any] = field(default_factory=dict)
-    s3_model: S3Source | None = None
+    # What the build downloads from the user's buckets, by its path in the build.
+    s3_sources: dict[str, S3Source] = field(default_factory=dict)
+
+    @property
+    def s3_model(self) -> S3Source | None:
+        return next(iter(self.s3_sources.values()), None)
 
     def add_file(self, name: str, path: Path) -> None:
         self.files[name] = path if path.stat().st_size > _LARGEST_IN_ZIP else path.read_bytes()
 
-    def add_model(self, source: ModelSource, task: str = GENERATION) -> ModelFiles | None:
-        """Sets build.json's `source`. A model on this machine is checked, and returned."""
+    def add_model(self, source: ModelSource | None, task: str = GENERATION) -> ModelFiles | None:
+        """Sets build.json's `source`, and an adapter's `base`.
+
+        What is on this machine is checked. The model is returned where all of it is.
+        """
+        if source is None:
+            self.plan["source"] = NO_MODEL
+            return None
+        found = self._add_source("source", MODEL_FOLDER, source, task)
+        base = named_base(found.config, source) if isinstance(found, Adapter) else source.base
+        if base:
+            self._add_source("base", BASE_FOLDER, base, task)
+        return local_model(source, task) if isinstance(found, Adapter) else found
+
+    def _add_source(
+        self, key: str, place: str, source: ModelSource, task: str
+    ) -> ModelFiles | Adapter | None:
         if isinstance(source, HubSource):
-            self.plan["source"] = str(source)
+            self.plan[key] = str(source)
             return None
         if isinstance(source, S3Source):
-            self.plan["source"] = f"./{MODEL_ARCHIVE}"
-            self.s3_model = source
+            place = place if source.is_prefix else f"{place}.tar.gz"
+            self.plan[key] = f"./{place}"
+            self.s3_sources[place] = source
             return None
-        model = fetch_model(source, task)
-        self.plan["source"] = f"./{MODEL_FOLDER}"
-        for path in model.other_files:
-            self.add_file(f"{MODEL_FOLDER}/{path.name}", path)
-        for path in model.weights:
-            self.files[f"{MODEL_FOLDER}/{path.name}"] = path
-        return model
+        found = open_source(source, task)
+        self.plan[key] = f"./{place}"
+        for path in found.other_files:
+            self.add_file(f"{place}/{path.name}", path)
+        for path in [found.weights] if isinstance(found, Adapter) else found.weights:
+            self.files[f"{place}/{path.name}"] = path
+        return found
+
+    def s3_downloads(self) -> list[dict[str, Any]]:
+        """`s3_sources`, as container/run_build.py reads them."""
+        return [_download(path, source) for path, source in self.s3_sources.items()]
 
     @property
     def digest(self) -> str:
@@ -64,10 +92,18 @@ class BuildContext:
             name: file_digest(file) if isinstance(file, Path) else hashlib.sha256(file).hexdigest()
             for name, file in self.files.items()
         }
-        described = json.dumps([hashes, self.plan, str(self.s3_model)], sort_keys=True)
+        in_s3 = [str(source) for source in self.s3_sources.values()]
+        described = json.dumps([hashes, self.plan, in_s3], sort_keys=True)
         return hashlib.sha256(described.encode()).hexdigest()[:32]
 
     def with_plan(self, **more: Any) -> dict[str, bytes | Path]:
         """The files, and build.json."""
         plan = json.dumps(self.plan | self.limits | more, indent=2, sort_keys=True)
         return self.files | {"build.json": plan.encode()}
+
+
+def _download(path: str, source: S3Source) -> dict[str, Any]:
+    if not source.is_prefix:
+        return {"path": path, "object": object_address(source)}
+    prefix = {"Bucket": source.bucket, "Prefix": source.key}
+    return {"path": path, "prefix": prefix, "names": PREFIX_FILE.pattern, "digest": source.etag}
