@@ -93,7 +93,7 @@ def stack_outputs(stack: "StackTypeDef") -> dict[str, str]:
 
 
 def first_failure(session: Session, stack: "StackTypeDef") -> str:
-    """Why the stack's last change failed. Later events only follow from the first."""
+    """Why the stack's last change failed. The first failure is the cause of the later ones."""
     pages = session.cloudformation.get_paginator("describe_stack_events").paginate(
         StackName=stack["StackId"], PaginationConfig={"MaxItems": 500}
     )

@@ -1,4 +1,4 @@
-"""When a deployment's endpoint will go, as its teardown function sees it."""
+"""When a deployment's endpoint will be deleted, as its teardown function sees it."""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta

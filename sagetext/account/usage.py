@@ -110,7 +110,7 @@ def served_weights(session: Session, names: Names) -> str | None:
 
 
 def _newest_stream(session: Session, names: Names, *, from_start: bool) -> list[str]:
-    """One end of the log of the container that started last."""
+    """The head or the tail of the log of the container that started last."""
     logs, streams = session.logs, []
     for group in (names.endpoint_log_group, names.component_log_group):
         try:

@@ -37,7 +37,7 @@ def python_function(
         retention=log_retention,
         removal_policy=RemovalPolicy.DESTROY,
     )
-    # Without CreateLogGroup, a last log line cannot bring a deleted group back to block a deploy.
+    # Without CreateLogGroup, a late log line cannot recreate a deleted group and fail a deploy.
     role = iam.Role(scope, f"{id}Role", assumed_by=iam.ServicePrincipal("lambda.amazonaws.com"))
     log_group.grant_write(role)
     file = PurePosixPath(handler)

@@ -1,4 +1,4 @@
-"""The clock: when a deployment last changed, and so when its endpoint goes."""
+"""When a deployment last changed, and so when its endpoint expires."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ def describe_stacks(
 
 
 def in_progress(stack: "StackTypeDef") -> bool:
-    # A change set that nobody ran leaves its stack in review for ever, and must not stop the clock.
+    # A change set that nobody ran leaves its stack in review for ever, which must not block expiry.
     status = stack["StackStatus"]
     return status.endswith("_IN_PROGRESS") and status != "REVIEW_IN_PROGRESS"
 

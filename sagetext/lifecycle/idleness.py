@@ -42,7 +42,7 @@ def had_requests(
     start: datetime,
     end: datetime,
 ) -> bool:
-    """Raises where CloudWatch cannot say, because a missing answer is not a quiet endpoint."""
+    """Raises where CloudWatch cannot say, since missing data does not prove idleness."""
     # CloudWatch keeps older points by the hour only, and answers a finer period with nothing.
     period = 60 if end - start <= timedelta(days=1) else 3600
     queries: list[MetricDataQueryTypeDef] = [

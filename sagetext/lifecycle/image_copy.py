@@ -56,7 +56,7 @@ class ImageCopy:
         return True
 
     def _manifest(self, image: ImageUri) -> str:
-        """Word for word, so that the copy of a Docker image has the same digest."""
+        """Byte for byte, so that the copy of a Docker image has the same digest."""
         found = self.source_ecr.batch_get_image(
             registryId=image.account,
             repositoryName=image.repository,
@@ -131,7 +131,7 @@ class ImageCopy:
 
 
 def _in_docker_format(manifest: dict[str, Any]) -> dict[str, Any]:
-    """SageMaker refuses OCI manifests, which differ from Docker's only in their labels."""
+    """SageMaker refuses OCI manifests, which differ from Docker's only in their media types."""
     if not all(layer["mediaType"].endswith("gzip") for layer in manifest["layers"]):
         raise SagetextError(
             "The image has layers that are not compressed with gzip, which a Docker v2 manifest "

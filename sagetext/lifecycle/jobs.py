@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 
 # CloudFormation gives up after an hour, and we must say why before it does.
 GIVE_UP_SECONDS = 57 * 60
-# Enough for the longest step, which is the copy of one large layer. It also makes an hour 12
-# invocations, where Lambda takes a chain of 16 for a loop and stops it.
+# Enough for the longest step, which is the copy of one large layer. An hour then takes 12
+# invocations, under the 16 at which Lambda's recursive loop detection stops a chain.
 HAND_OVER_MILLISECONDS = 10 * 60 * 1000
 POLL_SECONDS = 5
 
@@ -94,7 +94,7 @@ class ArtifactJob:
             return True
         if "Source" in self._wanted:
             return self._copy().step()
-        # The group is in no stack, because a failed first deploy would take it away.
+        # No stack owns the log group, since the rollback of a failed deploy would delete it.
         set_retention(self._session.client("logs"), self._wanted)
         self._progress["BuildId"] = self._builds.start(self._wanted["Project"])
         return False

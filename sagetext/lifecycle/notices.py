@@ -20,7 +20,7 @@ _BECAUSE = {
 
 
 class Notices:
-    """With no topic, nothing is sent. Each method says whether it need not be called again."""
+    """With no topic, nothing is sent. A method returns False if it should be retried."""
 
     def __init__(self, sns: "SNSClient", topic_arn: str | None, names: Names) -> None:
         self._sns = sns

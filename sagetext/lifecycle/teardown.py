@@ -1,4 +1,4 @@
-"""One scheduled look at a deployment, which deletes its endpoint stack when that is due.
+"""One scheduled check of a deployment, which deletes its endpoint stack when that is due.
 
 It may run at any moment and any number of times. Whatever it cannot find out, it takes as a
 reason to delete nothing.
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from boto3 import Session
     from mypy_boto3_cloudformation.type_defs import StackTypeDef
 
-# Between two stacks of one deploy nothing is in progress, so a stack must also have been still.
+# Between two stacks of one deploy nothing is in progress, so a quiet period must also pass.
 STILL_FOR = timedelta(minutes=10)
 WARN_BEFORE = timedelta(hours=1)
 
@@ -136,7 +136,7 @@ class Watch:
         return Finding.DELETING
 
     def _follow_up(self, stack: "StackTypeDef | None") -> None:
-        """DeleteStack only starts a deletion, so a later look finds out how it ended."""
+        """DeleteStack only starts a deletion, so a later check finds out how it ended."""
         teardown = self._records.last_teardown()
         if teardown is None or teardown.outcome is Outcome.DONE:
             return
@@ -155,7 +155,7 @@ class Watch:
             self._records.set_last_teardown(failure)
 
     def _known_to_fail(self, stack: "StackTypeDef") -> bool:
-        """Every look tries again, but only the first failure since a deploy is worth an email."""
+        """Every check retries, but only the first failure since a deploy is worth an email."""
         last = self._records.last_teardown()
         deployed = stack.get("LastUpdatedTime") or stack["CreationTime"]
         return last is not None and last.outcome is Outcome.FAILED and last.at > deployed

@@ -60,7 +60,7 @@ class Clients:
         return self._refreshed(self._control)
 
     def _refreshed(self, client: Any) -> Any:
-        """An idle connection can die unseen while Lambda is frozen, and no call is made twice."""
+        """An idle connection can drop while Lambda is frozen, and we never retry a call."""
         # The wall clock, since the monotonic one may stand still in a frozen function.
         now = time.time()
         if now - self._last_used.get(client, now) > _IDLE_CONNECTION_SECONDS:
@@ -77,7 +77,7 @@ class Endpoint:
     ) -> None:
         self._clients = clients
         self._config = config
-        # Capped, so that clocks which disagree cannot use up the request's time.
+        # Capped, so that clock skew cannot use up the request's time.
         self._started = time.monotonic() - min(request.waited, config.deadlines.generation / 2)
         # Whether `stream` gives parts as they come, and not all at the end.
         self.can_stream = streaming and config.endpoint_streams

@@ -15,7 +15,7 @@ CONTEXT_HEADER = "x-amzn-request-context"
 
 def handle_http(proxy: Proxy, request: HttpRequest) -> Reply:
     if CONTEXT_HEADER not in request.headers:
-        # No event is behind it: the adapter is asking whether we are ready.
+        # A request with no event behind it is the adapter's readiness check.
         return Reply.of_json({"status": "ready"})
     context = json.loads(request.headers[CONTEXT_HEADER])
     # On the gateway's own host, the context's path starts with the stage and the event's does not.

@@ -18,7 +18,7 @@ KEEP_ALIVE_SECONDS = 5.0
 # The same for a stream with no token yet, whose first byte would fix its status at 200. SageMaker
 # is the first hop to give up on it.
 FIRST_BYTE_SECONDS = PLAIN_INVOCATION_LIMIT - 10.0
-# Tokens that come faster share a write, since each write costs the engine and every later hop.
+# Tokens within this interval are sent together, since each write takes CPU from the engine.
 _WRITE_INTERVAL = 0.04
 _JSON = "application/json"
 

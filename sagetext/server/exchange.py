@@ -39,7 +39,7 @@ class Exchange:
         self.finished = False
         self.began = time.monotonic()
         self.first_token_at: float | None = None
-        # Each wake-up takes a core from the engine, so by default only the end has one.
+        # Waking the event loop takes CPU from the engine, so by default only the last event does.
         self.wakes_for_pieces = False
         self._events: deque[Delta | Exception | None] = deque()
         self._cancel: Cancel | None = None

@@ -158,9 +158,8 @@ def test_both_sweeps_can_fail(new_app, validate):
     app = new_app()
     properties = {"EndpointName": "writer", "Colour": "red"}
     kind = "AWS::SageMaker::InferenceComponent"
-    component = CfnResource(Stack(app, "Careless"), "Component", type=kind, properties=properties)
+    CfnResource(Stack(app, "Careless"), "Component", type=kind, properties=properties)
     careless = read_assembly(app)
     assert any("Colour" in finding for finding in validate(careless))
-    logical_id = component.node.id
-    del careless["Careless"]["Resources"][logical_id]["Properties"]["Colour"]
-    assert "us-west-1" in regions_that_fail_lint(careless)
+    with pytest.raises(AssertionError, match="Colour|E3018"):
+        regions_that_fail_lint(careless)

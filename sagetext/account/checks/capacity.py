@@ -80,7 +80,10 @@ def _fit(
     certain: bool = False,
     most: int = 0,
 ) -> Verdict:
-    """Others have `taken` some. An update, `certain` or not, also holds on to `replaced`."""
+    """`taken` is what other endpoints use, and `replaced` the old fleet during an update.
+
+    `certain` says that this deploy is known to update the endpoint.
+    """
     quota = quotas.find_quota(session, "sagemaker", name)
     if quota is None:
         return Result.UNKNOWN, (

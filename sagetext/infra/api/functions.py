@@ -19,7 +19,7 @@ from sagetext.lifecycle.names import Names
 
 # Lambda Web Adapter 1.0.0, as AWS publishes it in the commercial regions.
 _WEB_ADAPTER_LAYER = "753240598075:layer:LambdaAdapterLayerX86:27"
-# Lambda gives CPU in proportion, and importing boto3 on less would eat a short timeout.
+# Lambda's CPU scales with memory, and with less, importing boto3 uses up a short timeout.
 _PROXY_MEMORY = 512
 
 
@@ -60,7 +60,7 @@ class ApiFunctions:
             log_retention=self.log_retention,
             timeout=Duration.seconds(5),
         )
-        # With a cache, the gateway would demand every listed header, not either.
+        # Caching needs identity sources, and the gateway would then require both headers.
         return apigateway.RequestAuthorizer(
             self.scope,
             "Bearer",

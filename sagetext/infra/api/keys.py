@@ -27,7 +27,7 @@ class Key:
 
 
 def burst(rate: float) -> int:
-    """Two seconds' worth, and at least the one request without which none would pass."""
+    """The token bucket's size: two seconds of requests, and at least one."""
     return min(max(round(2 * rate), 1), _MAX_BURST)
 
 
@@ -54,7 +54,7 @@ def _add_key(scope: Construct, api: apigateway.RestApi, name: str, key: Key) -> 
         quota = apigateway.QuotaSettings(limit=key.daily_quota, period=apigateway.Period.DAY)
     plan = apigateway.UsagePlan(scope, "Plan", name=name, throttle=throttle, quota=quota)
     plan.add_api_stage(stage=api.deployment_stage)
-    # The key has no name, which would forbid its replacement.
+    # The key is unnamed, since CloudFormation cannot replace a named one.
     api_key = apigateway.ApiKey(scope, f"Version{key.version}", description=name)
     plan.add_api_key(api_key)
     return api_key

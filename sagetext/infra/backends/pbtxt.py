@@ -48,7 +48,7 @@ def _message(tokens: deque[str], closer: str) -> Message:
             tokens.popleft()
         else:
             values.append(_value(tokens))
-            # Strings that follow each other are one.
+            # Adjacent string literals are concatenated.
             while isinstance(values[-1], str) and tokens[0].startswith(("'", '"')):
                 values[-1] += tokens.popleft()[1:-1]
     return message

@@ -13,7 +13,7 @@ from sagetext.infra.hosting import Container
 
 SERVERLESS_MEMORY = range(1024, 6145, 1024)
 MAX_SERVERLESS_CONCURRENCY = 200
-# Its driver runs every CUDA up to 13.0. The default on g4dn and g5 stops at 11.4.
+# This AMI's driver supports CUDA up to 13.0. The default on g4dn and g5 stops at 11.4.
 GPU_AMI = "al2023-ami-sagemaker-inference-gpu-4-1"
 _OLDER_THAN_THE_DRIVER = ("p2", "p3")
 

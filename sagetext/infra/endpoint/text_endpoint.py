@@ -191,7 +191,7 @@ class TextEndpoint(Construct):
                 ServerVariable.INSTANCE_TYPE.value: self._capacity.instance.name,
             }
             container = replace(container, environment={**known, **container.environment})
-        # Neither it nor the config has a name: any change replaces them, which a name forbids.
+        # The model and the config are unnamed, since CloudFormation cannot replace a named one.
         model = sagemaker.CfnModel(
             self,
             "Model",

@@ -1,4 +1,4 @@
-"""The custom resource that holds a stack until an image or an object exists."""
+"""The custom resource that makes a stack wait until an image or an object exists."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -85,7 +85,7 @@ class ArtifactResource(Construct):
         )
         allow(function, ["cloudformation:DescribeStacks", "cloudformation:GetTemplate"], user)
         acknowledge_wildcard(self, user, "One named stack's ARN ends in a random id.")
-        # The function waits for its default policy, which therefore cannot name the function.
+        # The function depends on its default policy, so naming it there would make a cycle.
         hand_over = iam.Policy(self, "HandOver", roles=[function.role] if function.role else [])
         allow(hand_over, ["lambda:InvokeFunction"], function.function_arn)
 
