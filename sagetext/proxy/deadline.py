@@ -1,4 +1,4 @@
-"""A deadline on a whole call. boto3's timeouts cover each read, so a slow reply would outlast them."""
+"""A deadline on a whole call. boto3's timeouts cover each read, so a slow reply outlasts them."""
 
 import contextlib
 import queue

@@ -50,6 +50,7 @@ def hub(monkeypatch):
 
     monkeypatch.setattr("sagetext.models.hub.current_commit", current_commit)
     monkeypatch.setattr("sagetext.models.hub.parameter_count", lambda source: 124_000_000)
+    monkeypatch.setattr("sagetext.models.hub.small_json", lambda source, name: None)
     return commits
 
 

@@ -8,7 +8,7 @@ import sys
 import httpx
 
 from sagetext.lifecycle.names import DEFAULT_KEY, Names, Output, key_id_output
-from sagetext.starter.files import write_starter
+from sagetext.starter.create import create_app
 from tests.emulator import registry
 from tests.fixtures.hub import DOG_PROMPT, DOG_TOKENS
 from tests.fixtures.synthesis import Template
@@ -36,7 +36,7 @@ class Deployment:
         self.folder = folder
         self.settings = settings
         self.names = Names(settings.get("name", "demo-gpt2"))
-        write_starter(folder)
+        create_app(folder)
 
     @property
     def _context(self):

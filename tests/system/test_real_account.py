@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from sagetext.starter.files import write_starter
+from sagetext.starter.create import create_app
 from tests.emulator.deployment import dog_by_transformers
 from tests.fixtures.hub import DOG
 from tests.fixtures.models import make_small
@@ -27,7 +27,7 @@ def test_a_real_account(tmp_path):
     environment = {key: value for key, value in os.environ.items() if not key.startswith("AWS_")}
     environment["AWS_EC2_METADATA_DISABLED"] = "true"
     environment["PATH"] = f"{ROOT / 'node_modules' / '.bin'}{os.pathsep}{os.environ['PATH']}"
-    write_starter(tmp_path)
+    create_app(tmp_path)
     trial = Trial(tmp_path, environment, ["--profile", PROFILE, "--region", REGION], DOG)
     trial.run()
     assert trial.results == dict.fromkeys(ASSUMPTIONS), trial.report()
@@ -35,7 +35,7 @@ def test_a_real_account(tmp_path):
 
 def test_the_trial_in_the_emulator(cloud, tmp_path, capsys):
     before = cloud.inventory()
-    write_starter(tmp_path)
+    create_app(tmp_path)
     expected = dog_by_transformers(make_small(tmp_path / "model"))
     trial = Trial(tmp_path, cloud.environment, [], expected, cloud.reach, settling_seconds=0)
     trial.settings["model"] = "./model"

@@ -161,5 +161,5 @@ def test_both_sweeps_can_fail(new_app, validate):
     CfnResource(Stack(app, "Careless"), "Component", type=kind, properties=properties)
     careless = read_assembly(app)
     assert any("Colour" in finding for finding in validate(careless))
-    with pytest.raises(AssertionError, match="Colour|E3018"):
+    with pytest.raises(AssertionError, match=r"Colour|E3018"):
         regions_that_fail_lint(careless)

@@ -8,14 +8,14 @@ from aws_cdk import Stack
 
 from sagetext.catalog.backends import capabilities
 from sagetext.contract.errors import SagetextError
-from sagetext.export.artifact import DIALOGUE_REFUSAL
+from sagetext.export.artifact import DIALOGUE_REFUSAL, refuse_encoder_decoder
 from sagetext.infra.backends.images import ManagedImage
 from sagetext.infra.hosting import Container
 from sagetext.models.families import needs_torch
-from sagetext.models.fetch import fetch_model
+from sagetext.models.fetch import local_model
 from sagetext.models.folder import GENERATION, ModelFiles
 from sagetext.models.sizing import check_fits
-from sagetext.models.source import ArchiveSource, FolderSource, HubSource, ModelSource, parse_source
+from sagetext.models.source import HubSource, ModelSource, parse_source
 from sagetext.settings import Settings
 
 # Gives the stack for an artifact's build, which exists only once it is asked for.
@@ -78,25 +78,27 @@ class WeightsBackend(Backend):
     def hub_source(self, settings: Settings) -> HubSource | None:
         """The model, where the server loads it by itself. A token must stay out of templates."""
         source = model_source(settings)
-        return source if isinstance(source, HubSource) and not settings.hub_token_secret else None
+        # An adapter needs the build, which merges it into its base.
+        if settings.hub_token_secret or source.base is not None:
+            return None
+        return source if isinstance(source, HubSource) else None
 
     def checked_files(self, settings: Settings) -> ModelFiles | None:
         files = local_files(settings)
         if files and files.dialogue:
             raise SagetextError(DIALOGUE_REFUSAL)
+        if files:
+            refuse_encoder_decoder(files.config)
         return files
 
 
 def model_source(settings: Settings) -> ModelSource:
-    return parse_source(settings.model, settings.folder)
+    return parse_source(settings.model, settings.folder, settings.base_model)
 
 
 def local_files(settings: Settings) -> ModelFiles | None:
     """The checked model, where it is on this machine. Synthesis downloads nothing."""
-    source = model_source(settings)
-    if isinstance(source, FolderSource | ArchiveSource):
-        return fetch_model(source, settings.task)
-    return None
+    return local_model(model_source(settings), settings.task)
 
 
 def check_engine_fits(settings: Settings) -> None:

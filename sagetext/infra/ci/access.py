@@ -150,4 +150,5 @@ def _file_access(target: PipelineTarget, assets_bucket: str) -> Iterator[Access]
         "The uploads of one deployment.",
     )
     if model := target.model:
-        yield Access(["s3:GetObject", "s3:GetObjectVersion"], [f"{s3}{model.policy_resource}"])
+        for actions, resource in model.read_access:
+            yield Access(actions, [f"{s3}{resource}"], "The model's files.")

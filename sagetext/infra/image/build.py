@@ -15,7 +15,7 @@ from constructs import Construct
 from sagetext.catalog.regions import CODEBUILD
 from sagetext.infra.acknowledgments import acknowledge, acknowledge_wildcard
 from sagetext.infra.grants import allow
-from sagetext.infra.image.context import MODEL_ARCHIVE, BuildContext
+from sagetext.infra.image.context import BuildContext
 from sagetext.infra.image.job import PUSH_ACTIONS, ArtifactResource, ImageResult, ObjectResult
 from sagetext.infra.logs import allow_log_key, keep_logs
 from sagetext.infra.regions import require_in_region
@@ -114,8 +114,9 @@ class Build(ArtifactResource):
             if isinstance(file, Path):
                 key = self._asset(f"Upload{index}", file).s3_object_key
                 downloads.append({"path": name, "object": {"Key": key}})
-        if context.s3_model:
-            downloads.append({"path": MODEL_ARCHIVE, "object": self._s3_model(context.s3_model)})
+        downloads += context.s3_downloads()
+        for model in context.s3_sources.values():
+            self._allow_reading_model(model)
         files = context.with_plan(downloads=downloads, commands=list(commands))
         small = {name: file for name, file in files.items() if isinstance(file, bytes)}
         source = self._asset("Source", write_zip(small))
@@ -128,15 +129,12 @@ class Build(ArtifactResource):
         self._allow_reading(asset.bucket.arn_for_objects(asset.s3_object_key))
         return asset
 
-    def _s3_model(self, model: S3Source) -> dict[str, str]:
-        self._allow_reading(f"arn:{Stack.of(self).partition}:s3:::{model.policy_resource}")
-        address = {
-            "Bucket": model.bucket,
-            "Key": model.key,
-            "VersionId": model.version,
-            "IfMatch": model.etag and f'"{model.etag}"',
-        }
-        return {name: value for name, value in address.items() if value}
+    def _allow_reading_model(self, model: S3Source) -> None:
+        for actions, resource in model.read_access:
+            arn = f"arn:{Stack.of(self).partition}:s3:::{resource}"
+            allow(self.role, actions, arn)
+            if model.is_prefix:
+                acknowledge_wildcard(self.role, arn, "The model is every file under its prefix.")
 
     def _secret(self, secret: str) -> list[str]:
         arn = Stack.of(self).format_arn(

@@ -21,7 +21,7 @@ from sagetext.lifecycle.names import Names
 from sagetext.models.families import needs_torch
 from sagetext.models.folder import GENERATION
 from sagetext.models.sizing import check_fits
-from sagetext.models.source import ModelSource, parse_source
+from sagetext.models.source import ModelSource, parse_optional_source
 
 
 class ModelImage(Construct):
@@ -29,7 +29,8 @@ class ModelImage(Construct):
 
     Args:
         name: The deployment's name, which gives the repository `sagetext/NAME`.
-        model: A Hub id, a folder, a `.tar.gz` or an `s3://` address.
+        model: A Hub id, a folder, a `.tar.gz`, a `.nemo` file or an `s3://` address, of a whole
+            model or a LoRA adapter. None serves the handler alone.
         instance_type: Decides the platform, and whether CUDA is installed. Default: ml.t2.medium.
         image: `codebuild`, `docker` to build on this machine, or the URI of an image to copy, in
             which case the model is the one inside it. Default: codebuild.
@@ -50,7 +51,7 @@ class ModelImage(Construct):
         id: str,
         *,
         name: str,
-        model: str | ModelSource,
+        model: str | ModelSource | None,
         instance_type: str = "ml.t2.medium",
         image: str = "codebuild",
         precision: Literal["exact", "fast"] = "exact",
@@ -74,7 +75,7 @@ class ModelImage(Construct):
             self._copy(image, self._repository_arn(ImageUri.parse(image)))
             return
 
-        source = parse_source(model, Path.cwd()) if isinstance(model, str) else model
+        source = parse_optional_source(model, Path.cwd()) if isinstance(model, str) else model
         context = self._context(source, precision, task, handler, serverless_memory)
         self.tag = context.digest
         if image == "docker":
@@ -109,7 +110,7 @@ class ModelImage(Construct):
 
     def _context(
         self,
-        source: ModelSource,
+        source: ModelSource | None,
         precision: str,
         task: str,
         handler: Handler | None,
