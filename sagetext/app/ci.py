@@ -9,7 +9,7 @@ from aws_cdk import Aws, CfnOutput
 from sagetext.app.stack import BaseStack
 from sagetext.contract.errors import SagetextError
 from sagetext.infra.ci import GitHubRoles, PipelineTarget
-from sagetext.models.source import S3Source, parse_source
+from sagetext.models.source import S3Source, parse_optional_source
 from sagetext.settings import Settings
 from sagetext.settings.file import environment_names, load_settings
 
@@ -42,6 +42,7 @@ def add_pipeline_roles(
         "GitHub",
         repository=settings.github_repository,
         targets=[_target(name, each) for name, each in environments],
+        branch=settings.github_branch,
         provider_arn=settings.github_oidc_provider,
     )
     CfnOutput(
@@ -61,10 +62,11 @@ def add_pipeline_roles(
 
 
 def _target(environment: str, settings: Settings) -> PipelineTarget:
-    model = parse_source(settings.model, settings.folder)
+    model = parse_optional_source(settings.model, settings.folder)
     return PipelineTarget(
         environment=environment,
         name=settings.name,
         region=settings.region or Aws.REGION,
         model=model if isinstance(model, S3Source) else None,
+        kms_key=settings.kms_key,
     )

@@ -6,7 +6,7 @@ from sagetext.app.outdated import mark_configured
 from sagetext.app.stack import BaseStack
 from sagetext.infra.image import Handler, ModelImage
 from sagetext.infra.logs import encrypt_log_groups
-from sagetext.models.source import parse_source
+from sagetext.models.source import parse_optional_source
 from sagetext.settings import Settings
 
 
@@ -17,7 +17,7 @@ def add_image(stack: BaseStack, settings: Settings) -> ModelImage:
         stack,
         "Image",
         name=settings.name,
-        model=parse_source(settings.model, settings.folder),
+        model=parse_optional_source(settings.model, settings.folder, settings.base_model),
         instance_type=settings.instance_type,
         image=settings.image,
         precision=settings.precision,

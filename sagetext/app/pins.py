@@ -3,23 +3,24 @@
 from aws_cdk import App
 
 from sagetext.catalog.backends import capabilities
-from sagetext.models.pins import needs_pin, pin_key, pinned
-from sagetext.models.source import parse_source
+from sagetext.models.pins import with_pins
+from sagetext.models.source import parse_optional_source
 from sagetext.settings import Settings
 
 
 def with_pinned_model(app: App, settings: Settings) -> tuple[Settings, list[str]]:
-    """The settings with the model's recorded pin, and a warning where there is none."""
+    """The settings with the pins of the model and its base, and a warning for each missing pin."""
     if settings.prebuilt or capabilities(settings.backend).includes_weights:
         # The weights come with the model package or the image.
         return settings, []
-    source = parse_source(settings.model, settings.folder)
-    if not needs_pin(source):
+    source = parse_optional_source(settings.model, settings.folder, settings.base_model)
+    if source is None:
         return settings, []
-    pin = app.node.try_get_context(pin_key(source))
-    if pin is None:
-        return settings, [
-            f"The model {source} is not pinned, so a rebuild may fetch other weights, and new "
-            "weights will not start one. `sagetext deploy` records a pin in cdk.context.json."
-        ]
-    return settings.model_copy(update={"model": str(pinned(source, pin))}), []
+    source, unpinned = with_pins(source, app.node.try_get_context)
+    warnings = [
+        f"The model {part} is not pinned, so a rebuild may fetch other weights, and new "
+        "weights will not start one. `sagetext deploy` records a pin in cdk.context.json."
+        for part in unpinned
+    ]
+    update = {"model": str(source), "base_model": str(source.base) if source.base else None}
+    return settings.model_copy(update=update), warnings

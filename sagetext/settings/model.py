@@ -15,6 +15,7 @@ from sagetext.catalog.instances import Instance
 from sagetext.contract.deadlines import BUFFERED_GATEWAY_LIMIT
 from sagetext.contract.variables import ServerVariable
 from sagetext.lifecycle.names import DEFAULT_KEY, Names
+from sagetext.models.source import NO_MODEL
 from sagetext.settings.values import (
     Account,
     Arn,
@@ -82,11 +83,12 @@ class Settings(_Table):
     """The AWS region to deploy to. Credentials set up for another region are refused."""
 
     model: Annotated[str, Field(min_length=1)] = STARTER_MODEL
-    """A Hub id (`@revision` optional), a folder, a `.tar.gz` or an `s3://` address. Synthesis
-    checks a model on your machine; the build checks the others."""
+    """A Hub id (`@revision` optional), a folder, a `.tar.gz`, a `.nemo` file, or an `s3://` archive
+    or prefix. It may be a LoRA adapter. `none` serves a `handler` alone. Synthesis checks a model
+    on your machine; the build checks the others."""
     base_model: Annotated[str, Field(min_length=1)] | None = None
-    """The base of a LoRA adapter, where `adapter_config.json` names a path that is gone, or no
-    revision."""
+    """A LoRA adapter's base, in any form that `model` takes. Set it where `adapter_config.json`
+    names a path that is gone, or no revision."""
     hub_token_secret: Annotated[str, matching(r"[\w/+=.@:-]+", "a secret's name")] | None = None
     """The Secrets Manager secret that holds a token for a private Hub model."""
     backend: Annotated[Backend, Lower] = "sagetext"
@@ -147,8 +149,8 @@ class Settings(_Table):
     serverless_concurrency: Count = 2
     """Requests that a serverless endpoint runs at once: 1 to 200."""
     component_memory: Annotated[Count, Field(ge=128)] | None = None
-    """MB that a copy of the model reserves where `min_instances` is 0: half of a CPU instance, or
-    1024 on a GPU one."""
+    """MB that a copy of the model reserves where `min_instances` is 0, by default 1024. It is a
+    reservation, not a limit."""
     inference_ami_version: (
         Annotated[str, Lower, matching(r"al\d+-ami-[a-z0-9-]+", "one of SageMaker's AMI versions")]
         | None
@@ -226,6 +228,11 @@ class Settings(_Table):
         | None
     ) = None
     """`owner/repository`, for the stack that `-c ci=true` makes."""
+    github_branch: (
+        Annotated[str, matching(r"[A-Za-z0-9._/-]+", "one branch, such as main")] | None
+    ) = None
+    """Let only this branch's jobs deploy, in place of GitHub environments, which GitHub Free lacks
+    in private repositories."""
     github_oidc_provider: Arn | None = None
     """The ARN of the account's GitHub OIDC provider, where it has one."""
 
@@ -237,6 +244,10 @@ class Settings(_Table):
         for key in ("handler_requirements", "handler_files", "handler_models"):
             if getattr(self, key) and not self.handler:
                 raise ValueError(f'{key} is only for a handler. Set handler = "file.py:Class".')
+        if not self.has_model and not self.handler:
+            raise ValueError('model = "none" needs a handler. Set handler, or name a model.')
+        if not self.has_model and self.base_model:
+            raise ValueError('base_model is for an adapter, and model is "none". Leave it out.')
         if self.handler and self.task != "text-generation":
             raise ValueError("handler and task both decide what /predict does. Keep one of them.")
         for backend, features in BACKENDS.items():
@@ -274,6 +285,11 @@ class Settings(_Table):
     @property
     def instance(self) -> Instance:
         return Instance(self.instance_type)
+
+    @property
+    def has_model(self) -> bool:
+        """False where a handler is served alone."""
+        return self.model.lower() != NO_MODEL
 
     @property
     def prebuilt(self) -> bool:

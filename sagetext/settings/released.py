@@ -44,11 +44,16 @@ def load_settings(path: Path | None, context: Mapping[str, Any] | None = None) -
 
 def refuse_newer_settings(settings: Settings) -> None:
     """Raises SagetextError for a setting that is off its default and unknown to older stacks."""
-    for key, field in type(settings).model_fields.items():
-        if key in RELEASED_SETTINGS | SERVER_SETTINGS:
-            continue
-        if getattr(settings, key) != field.get_default(call_default_factory=True):
-            raise SagetextError(
-                f"Setting {key!r} is newer than this app's app.py and stacks/, which would ignore "
-                f"it. Run `sagetext init --upgrade` in {settings.folder}, or leave the setting out."
-            )
+    newer = [
+        repr(key)
+        for key, field in type(settings).model_fields.items()
+        if key not in RELEASED_SETTINGS | SERVER_SETTINGS
+        and getattr(settings, key) != field.get_default(call_default_factory=True)
+    ]
+    # Those stacks would read this value as the name of a model.
+    newer += [] if settings.has_model else ['model = "none"']
+    if newer:
+        raise SagetextError(
+            f"Setting {newer[0]} is newer than this app's app.py and stacks/, which cannot apply "
+            f"it. Run `sagetext init --upgrade` in {settings.folder}, or leave the setting out."
+        )

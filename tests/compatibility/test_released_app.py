@@ -130,6 +130,11 @@ def test_a_setting_that_is_added_later_is_refused_by_default():
         refuse_newer_settings(Later(colour="blue"))
 
 
+def test_a_newer_value_of_a_released_setting_is_refused():
+    with pytest.raises(SagetextError, match='model = "none" is newer'):
+        refuse_newer_settings(Settings(model="None", handler="handler.py:Ours"))
+
+
 def test_no_released_setting_has_gone_and_each_exception_is_read_for_the_server():
     assert Settings.model_fields.keys() >= RELEASED_SETTINGS
     read = set()

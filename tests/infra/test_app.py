@@ -15,7 +15,7 @@ from stacks.ci import add_ci
 from stacks.deployment import add_deployment
 from tests.fixtures.hub import GPT2, hub_folder
 from tests.fixtures.synthesis import ROOT, flatten, read_assembly
-from tests.infra.matrix import SERVERLESS
+from tests.infra.matrix import KEY_ARN, SERVERLESS
 
 ACCOUNT = "123456789012"
 # The CLI's way of saying that it wants only the stacks' names, as `cdk destroy` does.
@@ -149,7 +149,10 @@ def test_the_wrong_place_is_refused(run_app, context, reason):
 
 
 def test_the_ci_stack_stands_alone_and_passes_both_checkers(run_app, cfn_lint):
-    synthesis = run_app({"ci": "true", "github_repository": "owner/repository"})
+    settings = {"github_repository": "owner/repository", "github_branch": "trunk"}
+    synthesis = run_app({"ci": "true", "kms_key": KEY_ARN} | settings)
+    assert "ref:refs/heads/trunk" in json.dumps(synthesis["Ci"].all("IAM::Role"))
+    assert KEY_ARN in synthesis["Ci"].allowed("kms:Decrypt")
     assert list(synthesis.templates) == ["demo-gpt2-Ci"]
     assert cfn_lint(synthesis) == []
     assert synthesis.nag() == []
@@ -164,6 +167,24 @@ def test_a_pin_takes_the_place_of_the_warning(synthesize, run_app, capsys):
     (warning,) = synthesis.warnings
     assert "termination_protection is set" in warning
     assert "up to $40.88 a month" in capsys.readouterr().err
+
+
+def test_an_adapters_base_is_pinned_too_and_changes_the_image(synthesize):
+    settings = {"model": f"owner/adapter@{'a' * 40}", "base_model": "owner/base"}
+    loose, pinned = (
+        synthesize(**settings),
+        synthesize(**settings, **{"sagetext:model:owner/base": "b" * 40}),
+    )
+    assert any("owner/base is not pinned" in warning for warning in loose.warnings)
+    assert pinned.warnings == []
+    assert pinned["Image"].output("ImageUri") != loose["Image"].output("ImageUri")
+
+
+def test_a_handler_needs_no_model(tmp_path, synthesize):
+    (tmp_path / "handler.py").write_text("class Echo:\n    def predict(self, input): ...\n")
+    synthesis = synthesize(model="none", handler=f"{tmp_path / 'handler.py'}:Echo")
+    assert synthesis["Endpoint"].output("Model") == "none"
+    assert synthesis.warnings == []
 
 
 def test_a_model_too_large_for_the_instance_is_refused(tmp_path, synthesize):

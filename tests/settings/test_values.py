@@ -78,6 +78,8 @@ def test_spellings(key, typed, value):
         ("tags", {"team": "{{resolve:ssm:a}}"}, "AWS refuses the tag"),
         ("keys", {"website": {"qouta": 5}}, "daily_quota"),
         ("handler", "handler.py", "file.py:Class"),
+        ("model", "None", "needs a handler"),
+        ("github_branch", "release/*", "one branch"),
         ("handler_files", "a.txt", "Set handler"),
         ("model_package", "arn:aws:sagemaker:a", 'backend = "marketplace"'),
         ("triton_model", "sentiment", 'backend = "triton"'),
