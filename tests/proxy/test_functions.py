@@ -22,6 +22,12 @@ from tests.server.calls import client
 IN_THE_RUNTIME = ("boto3", "botocore", "dateutil", "jmespath", "s3transfer", "six", "urllib3")
 
 
+def link_runtime_packages(folder):
+    for spec in map(importlib.util.find_spec, IN_THE_RUNTIME):
+        source = Path((spec.submodule_search_locations or [spec.origin])[0])
+        (folder / source.name).symlink_to(source)
+
+
 @pytest.fixture(scope="module")
 def sandbox(tmp_path_factory):
     """Lambda's own variables."""
@@ -29,9 +35,7 @@ def sandbox(tmp_path_factory):
     with zipfile.ZipFile(function_zip()) as archive:
         for entry in archive.infolist():
             Path(archive.extract(entry, task)).chmod(entry.external_attr >> 16)
-    for spec in map(importlib.util.find_spec, IN_THE_RUNTIME):
-        source = Path((spec.submodule_search_locations or [spec.origin])[0])
-        (runtime / source.name).symlink_to(source)
+    link_runtime_packages(runtime)
     # -S leaves out every installed package, ours among them.
     (programs / "python3").write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "$@"\n')
     (programs / "python3").chmod(0o755)

@@ -9,7 +9,6 @@ import signal
 import socket
 import subprocess
 import sys
-import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -23,10 +22,9 @@ from sagetext.local.runtime import LocalRuntime
 from tests.emulator.cloud import free_ports
 from tests.fixtures.server import wait_for
 from tests.fixtures.tools import pinned_python
+from tests.proxy.test_functions import link_runtime_packages
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="AWS builds the emulator for Linux")
-
-IN_THE_RUNTIME = ("boto3", "botocore", "dateutil", "jmespath", "s3transfer", "six.py", "urllib3")
 
 
 @pytest.fixture(scope="module")
@@ -35,8 +33,7 @@ def runtime(tmp_path_factory):
     python = pinned_python("lambda", Path(__file__).parent / "servers" / "lambda.txt")
     task, packages, programs = map(tmp_path_factory.mktemp, ("task", "runtime", "bin"))
     zipfile.ZipFile(function_zip()).extractall(task)
-    for name in IN_THE_RUNTIME:
-        (packages / name).symlink_to(Path(sysconfig.get_path("purelib"), name))
+    link_runtime_packages(packages)
     machine = {"aarch64": "arm64"}.get(platform.machine(), "x86_64")
     (shipped,) = python.parents[1].glob(f"lib/*/*/samcli/local/rapid/aws-lambda-rie-{machine}")
     emulator = Path(shutil.copy(shipped, programs))
