@@ -1,8 +1,12 @@
-"""Checks of the settings that only synthesis can make, because they depend on the credentials."""
+"""The checks and warnings of synthesis, beyond those of the settings themselves."""
 
 from aws_cdk import Annotations, Stack
 
+from sagetext.catalog.backends import capabilities
 from sagetext.contract.errors import SagetextError
+from sagetext.models.fetch import local_model
+from sagetext.models.generation_config import SavedDefaults
+from sagetext.models.source import parse_optional_source
 from sagetext.settings import Settings
 
 
@@ -43,3 +47,24 @@ def warn_of_blocked_expiry(teardown: Stack, settings: Settings) -> None:
                 f"sagetext:{key}",
                 f"{key} is set, so expires_after and idle_after will not delete the endpoint.",
             )
+
+
+def report_saved_defaults(endpoint: Stack, settings: Settings) -> None:
+    """Only for a model on this machine, since synthesis downloads nothing."""
+    backend = capabilities(settings.backend)
+    if settings.prebuilt or backend.includes_weights:
+        return
+    source = parse_optional_source(settings.model, settings.folder, settings.base_model)
+    try:
+        files = source and local_model(source, settings.task)
+    except SagetextError:
+        # The backend has accepted it, so it is a Triton repository, and not a checkpoint.
+        if backend.takes_model_repository:
+            return
+        raise
+    if files:
+        applied, warning = settings.notes_on_defaults(SavedDefaults.read(files.folder))
+        if applied:
+            Annotations.of(endpoint).add_info(applied)
+        if warning:
+            Annotations.of(endpoint).add_warning_v2("sagetext:saved-defaults", warning)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Protocol
 from aws_cdk import Annotations, App, Stack
 from constructs import Construct
 
-from sagetext.app.checks import check_arn_regions, warn_of_blocked_expiry
+from sagetext.app.checks import check_arn_regions, report_saved_defaults, warn_of_blocked_expiry
 from sagetext.app.outdated import mark_configured
 from sagetext.app.pins import with_pinned_model
 from sagetext.app.stack import BaseStack
@@ -117,6 +117,7 @@ def _add_model_stacks(
     assert isinstance(stack, Stack)
     for index, warning in enumerate(warnings):
         Annotations.of(stack).add_warning_v2(f"sagetext:model-{index}", warning)
+    report_saved_defaults(stack, settings)
     return stack.target
 
 

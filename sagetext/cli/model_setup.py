@@ -15,8 +15,14 @@ if TYPE_CHECKING:
 
 def prepare_for_serving(settings: "Settings") -> dict[str, str]:
     """Fetch and prepare as needed, and give the variables for a server on this machine."""
+    from sagetext.models.generation_config import SavedDefaults
+
     environment = local_environment(settings)
-    environment[ServerVariable.MODEL] = str(prepared_folder(settings))
+    folder = prepared_folder(settings)
+    environment[ServerVariable.MODEL] = str(folder)
+    applied, warning = settings.notes_on_defaults(SavedDefaults.read(folder))
+    for line in filter(None, (applied, warning and f"warning: {warning}")):
+        say(line)
     if handler := handler_parts(settings):
         environment[ServerVariable.HANDLER] = handler.bake_cached()
     return environment

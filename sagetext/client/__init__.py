@@ -1,6 +1,7 @@
 """A typed client for a deployment, or for `sagetext local`."""
 
-from sagetext.client.text_client import ChatOptions, ChatReply, Client, Options, run
+from sagetext.client.options import ChatOptions, Options
+from sagetext.client.text_client import ChatReply, Client, run
 from sagetext.client.transport import RequestError
 
 __all__ = ["ChatOptions", "ChatReply", "Client", "Options", "RequestError", "run"]

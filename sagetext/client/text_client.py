@@ -1,43 +1,25 @@
 """The client's methods, one for each route."""
 
 import json
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
 from sagetext.client import transport
+from sagetext.client.options import ChatOptions, Options
+from sagetext.client.schemas import Schema, json_schema_of, parsed, require_whole
 from sagetext.client.transport import RequestError
 from sagetext.contract import sse
 from sagetext.contract.deadlines import MAX_TIMEOUT
 
 if TYPE_CHECKING:
     import boto3
+    from pydantic import BaseModel
 
     from sagetext.account.deployment import Deployment
 
 
-class _Sampling(TypedDict, total=False):
-    length: int | None
-    temperature: float | None
-    k: int | None
-    p: float | None
-    repetition_penalty: float | None
-    seed: int | None
-
-
-class Options(_Sampling, total=False):
-    """The fields of `/gettext`. One that is left out, or None, takes the server's default."""
-
-    stop_token: str | None
-    ignore_eos: bool | None
-
-
-class ChatOptions(_Sampling, total=False):
-    """The fields of `/chat`."""
-
-    personality: Sequence[str] | None
-    user_label: str | None
-    bot_label: str | None
+Model = TypeVar("Model", bound="BaseModel")
 
 
 @dataclass(frozen=True)
@@ -45,6 +27,10 @@ class ChatReply:
     response: str
     # With this turn in it, ready to pass to the next.
     history: list[str]
+    # What a thinking model wrote before its response.
+    reasoning: str = ""
+    # With a `schema`, the response as a value.
+    parsed: Any = None
 
 
 class Client:
@@ -90,21 +76,50 @@ class Client:
         session = deployment.session.boto if deployment.auth == "iam" else None
         return cls(deployment.url, api_key, resource=deployment.resource, session=session)
 
-    def generate(self, prompt: str, **options: Unpack[Options]) -> str:
-        """The continuation, without the prompt."""
-        return self.generate_many(prompt, 1, **options)[0]
+    @overload
+    def generate(self, prompt: str, *, schema: None = None, **options: Unpack[Options]) -> str: ...
 
-    def generate_many(self, prompt: str, count: int, **options: Unpack[Options]) -> list[str]:
-        body = {"input": prompt, "num_return_sequences": count, **_given(options)}
+    @overload
+    def generate(
+        self, prompt: str, *, schema: type[Model], **options: Unpack[Options]
+    ) -> Model: ...
+
+    @overload
+    def generate(
+        self, prompt: str, *, schema: Mapping[str, Any], **options: Unpack[Options]
+    ) -> Any: ...
+
+    def generate(
+        self, prompt: str, *, schema: "Schema | None" = None, **options: Unpack[Options]
+    ) -> Any:
+        """The continuation, without the prompt.
+
+        With a `schema`, which is a JSON Schema or a pydantic model, it is the parsed value.
+        """
+        return self.generate_many(prompt, 1, schema=schema, **options)[0]
+
+    def generate_many(
+        self, prompt: str, count: int, *, schema: "Schema | None" = None, **options: Unpack[Options]
+    ) -> list[Any]:
+        body = {"input": prompt, "num_return_sequences": count, **_given(options, schema)}
         with transport.reply_errors(self.url):
-            return list(self.request("POST", f"/{self.resource}", body)["output"])
+            reply = self.request("POST", f"/{self.resource}", body)
+            if schema is None:
+                return list(reply["output"])
+            endings = zip(reply["output"], reply["finish_reasons"], strict=True)
+            return [parsed(text, reason, schema) for text, reason in endings]
 
-    def stream(self, prompt: str, **options: Unpack[Options]) -> Generator[str, None, None]:
+    def stream(
+        self, prompt: str, *, schema: "Schema | None" = None, **options: Unpack[Options]
+    ) -> Generator[str, None, None]:
         """The continuation in pieces. Closing it early hangs up."""
+        body = {"input": prompt, **_given(options, schema)}
         with transport.reply_errors(self.url):
-            for event in self._events(f"/{self.resource}", {"input": prompt, **_given(options)}):
+            for event in self._events(f"/{self.resource}", body):
                 if event["text"]:
                     yield event["text"]
+                if schema is not None:
+                    require_whole(event.get("finish_reason"))
 
     def chat(
         self,
@@ -112,17 +127,18 @@ class Client:
         history: Sequence[str] = (),
         *,
         on_text: Callable[[str], object] | None = None,
+        schema: "Schema | None" = None,
         **options: Unpack[ChatOptions],
     ) -> ChatReply:
         """One turn. With `on_text`, the reply is streamed to it, piece by piece."""
-        body = {"text": text, "history": history, **_given(options)}
+        body = {"text": text, "history": history, **_given(options, schema)}
         if on_text is None:
-            return self._chat_reply(self.request("POST", "/chat", body))
+            return self._chat_reply(self.request("POST", "/chat", body), schema)
         last = None
         for last in self._events("/chat", body):
             if last.get("text"):
                 on_text(last["text"])
-        return self._chat_reply(last)
+        return self._chat_reply(last, schema)
 
     def run(self, input: Any) -> Any:
         """What a handler's `predict()` returns for `input`, or a classifier's labels."""
@@ -147,9 +163,11 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _chat_reply(self, body: Any) -> ChatReply:
+    def _chat_reply(self, body: Any, schema: "Schema | None") -> ChatReply:
         with transport.reply_errors(self.url):
-            return ChatReply(body["response"], body["history"])
+            text = body["response"]
+            value = None if schema is None else parsed(text, body["finish_reason"], schema)
+            return ChatReply(text, body["history"], body.get("reasoning", ""), value)
 
     def _events(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         arguments = _json(body | {"stream": True})
@@ -177,8 +195,9 @@ def run(name: str, input: Any, *, profile: str | None = None, region: str | None
         return client.run(input)
 
 
-def _given(options: _Sampling) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
+def _given(options: Mapping[str, Any], schema: "Schema | None") -> dict[str, Any]:
+    fields = {**options, "schema": None if schema is None else json_schema_of(schema)}
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _json(body: Any) -> dict[str, Any]:

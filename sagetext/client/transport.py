@@ -139,10 +139,18 @@ def error_in(body: Any, status: int | None = None, retry_after: int | None = Non
     if isinstance(fields.get("error"), dict):
         fields = fields["error"]
     message = fields.get("message") or fields.get("error") or "The request failed. Check the URL."
+    if status == 403 and body == {"message": "Forbidden"}:
+        message = "The gateway has no such stage. Check the URL, which ends in the stage: /stage."
+    request_id = fields.get("request_id")
     return RequestError(
-        "".join(character if character.isprintable() else " " for character in str(message)),
+        _printable(message),
         status=status,
         type=fields.get("type") or fields.get("error_type"),
-        request_id=fields.get("request_id"),
+        request_id=None if request_id is None else _printable(request_id),
         retry_after=retry_after,
     )
+
+
+def _printable(value: Any) -> str:
+    """A terminal would act on the control characters in a server's text."""
+    return "".join(character if character.isprintable() else " " for character in str(value))

@@ -30,8 +30,14 @@ ROUTES = (
     GETTEXT,
     Route("completions", "POST", "/v1/completions", Protocol.OPENAI, generates=True),
     Route("chat_completions", "POST", "/v1/chat/completions", Protocol.OPENAI, generates=True),
+    Route("responses", "POST", "/v1/responses", Protocol.OPENAI, generates=True),
     Route("models", "GET", "/v1/models", Protocol.OPENAI),
+    Route("model", "GET", "/v1/models/{model}", Protocol.OPENAI),
     Route("generate", "POST", "/generate", Protocol.HUGGINGFACE, generates=True),
+    Route("generate_stream", "POST", "/generate_stream", Protocol.HUGGINGFACE, generates=True),
+    Route("tokenize", "POST", "/tokenize"),
+    Route("detokenize", "POST", "/detokenize"),
+    Route("tokenizer_info", "GET", "/tokenizer_info"),
     Route("chat", "POST", "/chat", generates=True),
     Route("predict", "POST", "/predict", generates=True),
     Route("kserve_server", "GET", "/v2", Protocol.KSERVE),
@@ -51,9 +57,12 @@ ROUTES = (
     Route("playground", "GET", "/", keyless=True),
 )
 
+# A deployment that had one of these as its `resource` before the route existed keeps its URL.
+_YIELD_TO_RESOURCE = {"generate_stream", "tokenize", "detokenize", "tokenizer_info"}
 # API Gateway keeps `ping` and `sping` for itself.
 RESERVED_RESOURCES = frozenset(
-    {route.path.split("/")[1] for route in ROUTES if route is not GETTEXT} | {"ping", "sping"}
+    {route.path.split("/")[1] for route in ROUTES if route is not GETTEXT} - _YIELD_TO_RESOURCE
+    | {"ping", "sping"}
 )
 
 

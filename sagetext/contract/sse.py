@@ -14,8 +14,18 @@ KEEP_ALIVE = b": keep-alive\n\n"
 _EVENT_END = re.compile(rb"\r?\n\r?\n")
 
 
+class NamedEvent(dict[str, Any]):
+    """An event whose `type` is also sent as its name."""
+
+
+def is_json(reply: bytes) -> bool:
+    """Whether a server's reply is one JSON value, and not events."""
+    return reply.lstrip().startswith((b"{", b"["))
+
+
 def encode_event(data: Any) -> bytes:
-    return f"data: {DONE if data == DONE else json.dumps(data)}\n\n".encode()
+    name = f"event: {data['type']}\n" if isinstance(data, NamedEvent) else ""
+    return f"{name}data: {DONE if data == DONE else json.dumps(data)}\n\n".encode()
 
 
 def split_events(parts: Iterable[bytes]) -> Iterator[bytes]:

@@ -19,6 +19,8 @@ class ProxyVariable(StrEnum):
     AUTH = "AUTH"
     # Set only where the model does something other than generate text.
     TASK = "TASK"
+    # The `[generation]` table as JSON, for a backend whose requests the proxy writes.
+    GENERATION = "GENERATION"
 
 
 class ServerVariable(StrEnum):
@@ -37,5 +39,8 @@ class ServerVariable(StrEnum):
     THREADS = "SAGETEXT_THREADS"
     # A JSON list of sentences.
     PERSONA = "SAGETEXT_PERSONA"
+    # The `[generation]` table, as a JSON object.
+    GENERATION = "SAGETEXT_GENERATION"
+    SAVED_DEFAULTS = "SAGETEXT_SAVED_DEFAULTS"
     HANDLER = "SAGETEXT_HANDLER"
     TASK = "SAGETEXT_TASK"

@@ -28,6 +28,8 @@ class GenerationRequest:
     # The text is `decode` of the new ids alone. Otherwise it continues the prompt's text, which
     # keeps the leading space that SentencePiece drops at the start of a text.
     starts_text: bool = False
+    # False where nobody reads the pieces as they come, so speculation need not keep them short.
+    smooth: bool = True
     # From `Engine.compile`. A reply that is cut before it is complete finishes with "length".
     grammar: "Grammar | None" = None
     # No ending token can be drawn before this many others.

@@ -159,7 +159,8 @@ class Speculator:
 
 
 def _most_guesses(sequence: Continuation) -> int:
-    return min(_MOST_STREAMED_DRAFTS if sequence.stream else MOST_DRAFTS, sequence.room - 1)
+    smooth = sequence.stream and sequence.request.smooth
+    return min(_MOST_STREAMED_DRAFTS if smooth else MOST_DRAFTS, sequence.room - 1)
 
 
 def best_length(acceptance: float, draft_cost: float, row_cost: float) -> int:

@@ -21,7 +21,7 @@ class TorchServeHandler:
         about = attributes.encode_attributes(self._service.attributes)
         for at, (status, body) in enumerate(replies):
             context.set_response_status(status, HTTPStatus(status).phrase, at)
-            is_json = body.startswith(b"{")
+            is_json = sse.is_json(body)
             context.set_response_content_type(
                 at, "application/json" if is_json else sse.CONTENT_TYPE
             )

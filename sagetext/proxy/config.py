@@ -1,7 +1,9 @@
 """What a template tells the proxy."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from sagetext.contract.deadlines import BUFFERED_GATEWAY_LIMIT, Deadlines
 from sagetext.contract.variables import ProxyVariable
@@ -19,6 +21,8 @@ class ProxyConfig:
     cors_origins: tuple[str, ...]
     auth: str
     task: str
+    # The `[generation]` table, for a backend that does not run our engine.
+    generation: Mapping[str, Any]
 
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> "ProxyConfig":
@@ -36,4 +40,5 @@ class ProxyConfig:
             cors_origins=tuple(origin.strip() for origin in origins if origin.strip()),
             auth=environ.get(ProxyVariable.AUTH, "key"),
             task=environ.get(ProxyVariable.TASK, "text-generation"),
+            generation=json.loads(environ.get(ProxyVariable.GENERATION, "{}")),
         )

@@ -19,7 +19,7 @@ KEEP_ALIVE_SECONDS = 5.0
 # is the first hop to give up on it.
 FIRST_BYTE_SECONDS = PLAIN_INVOCATION_LIMIT - 10.0
 # Tokens within this interval are sent together, since each write takes CPU from the engine.
-_WRITE_INTERVAL = 0.04
+_WRITE_INTERVAL = 0.01
 _JSON = "application/json"
 
 

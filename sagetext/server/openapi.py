@@ -16,13 +16,17 @@ from sagetext.contract import sse
 from sagetext.contract.errors import Protocol
 from sagetext.contract.limits import MAX_BODY_BYTES
 from sagetext.contract.routes import ROUTES, Route
+from sagetext.engine.requests import FinishReason
+from sagetext.server.fields import Body
 from sagetext.server.protocols.chat import ChatRequest
 from sagetext.server.protocols.gettext import GetTextRequest
 from sagetext.server.protocols.huggingface import GenerateRequest
 from sagetext.server.protocols.kserve import InferRequest
 from sagetext.server.protocols.openai.chat import ChatCompletionRequest
 from sagetext.server.protocols.openai.completions import CompletionRequest
+from sagetext.server.protocols.openai.responses_input import ResponsesRequest
 from sagetext.server.protocols.predict import PredictRequest
+from sagetext.server.protocols.tokenizer import DetokenizeRequest, TokenizeRequest
 
 COPY = Path(sagetext.__file__).parent / "proxy" / "openapi.json"
 
@@ -31,11 +35,14 @@ class GetTextReply(BaseModel):
     input: str
     output: list[str] = Field(description="The continuations, without the prompt.")
     test: bool
+    finish_reasons: list[FinishReason] = Field([], description="With `details` or `schema`.")
 
 
 class ChatReply(BaseModel):
     response: str
     history: list[str] = Field(description="Send it with the next message.")
+    reasoning: str = Field("", description="From a model that reasons before it answers.")
+    finish_reason: FinishReason = Field("end_of_text", description="With `details` or `schema`.")
 
 
 class PredictReply(BaseModel):
@@ -62,7 +69,7 @@ class FlatError(BaseModel):
 
 class _Operation(NamedTuple):
     summary: str
-    request: type[BaseModel] | None = None
+    request: type[Body] | None = None
     # Left out where another party's protocol defines it.
     reply: type[BaseModel] | None = None
 
@@ -73,6 +80,12 @@ _OPERATIONS = {
     "completions": _Operation("OpenAI's completions", CompletionRequest),
     "chat_completions": _Operation("OpenAI's chat completions", ChatCompletionRequest),
     "models": _Operation("OpenAI's list of models"),
+    "model": _Operation("OpenAI's description of a model"),
+    "responses": _Operation("OpenAI's responses", ResponsesRequest),
+    "generate_stream": _Operation("Hugging Face's streamed text generation", GenerateRequest),
+    "tokenize": _Operation("A text's or a conversation's token ids", TokenizeRequest),
+    "detokenize": _Operation("The text of token ids", DetokenizeRequest),
+    "tokenizer_info": _Operation("The tokenizer's special tokens and chat template"),
     "generate": _Operation("Hugging Face's text generation", GenerateRequest),
     "chat": _Operation("Answer a message in a dialogue", ChatRequest, ChatReply),
     "predict": _Operation("Run the handler or the classifier", PredictRequest, PredictReply),
@@ -128,7 +141,9 @@ def _describe(route: Route) -> dict[str, Any]:
     summary, request, reply = _OPERATIONS[route.name]
     placeholders = re.findall(r"\{(\w+)\}", route.path)
     success = {"text/html": {}} if route.name == "playground" else _content(reply)
-    if request and "stream" in request.model_fields:
+    if route.name == "tokenize":
+        success["application/json"]["schema"] = {"type": ["object", "array"]}
+    if request and "stream" in request.form.fields:
         success[sse.CONTENT_TYPE] = {}
     flat = route.protocol in (Protocol.HUGGINGFACE, Protocol.KSERVE)
     described: dict[str, Any] = {

@@ -4,10 +4,11 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from sagetext.catalog.instances import Instance
 from sagetext.contract.errors import SagetextError, did_you_mean
+from sagetext.contract.request.defaults import DEFAULTS
 from sagetext.contract.variables import ServerVariable
 from sagetext.engine.requests import EngineOptions, Precision
 
@@ -15,6 +16,7 @@ GENERATION = "text-generation"
 CLASSIFICATION = "text-classification"
 
 _PRECISIONS: tuple[Precision, ...] = ("exact", "fast")
+_BOOLEANS = ("true", "false")
 _Choice = TypeVar("_Choice", bound=str)
 
 
@@ -29,6 +31,9 @@ class ServerOptions:
     task: str | None = None
     instance: Instance | None = None
     persona: tuple[str, ...] = ()
+    # The `[generation]` table.
+    generation: Mapping[str, Any] = field(default_factory=dict)
+    saved_defaults: bool = True
     # As `file.py:Class`. One that was baked into the model's folder wins.
     handler: str | None = None
     engine: EngineOptions = field(default_factory=EngineOptions)
@@ -46,6 +51,8 @@ class ServerOptions:
             task=_choice(given, ServerVariable.TASK, (GENERATION, CLASSIFICATION)),
             instance=instance,
             persona=_persona(given.get(ServerVariable.PERSONA, "[]")),
+            generation=_generation(given.get(ServerVariable.GENERATION, "{}")),
+            saved_defaults=_choice(given, ServerVariable.SAVED_DEFAULTS, _BOOLEANS) != "false",
             handler=given.get(ServerVariable.HANDLER),
             engine=EngineOptions(
                 max_batch_size=_count(given, ServerVariable.MAX_BATCH_SIZE),
@@ -76,6 +83,16 @@ def _count(given: Mapping[ServerVariable, str], name: ServerVariable) -> int | N
     if not given[name].isdecimal() or int(given[name]) < 1:
         raise SagetextError(f"{name} is {given[name]!r}. Use a whole number, 1 or more.")
     return int(given[name])
+
+
+def _generation(text: str) -> Mapping[str, Any]:
+    try:
+        return DEFAULTS.options(dict(json.loads(text)))
+    except (ValueError, TypeError) as error:
+        raise SagetextError(
+            f'{ServerVariable.GENERATION} must be a JSON object such as {{"top_p": 0.9}}: '
+            f"{getattr(error, 'within', 'it')} {error}."
+        ) from None
 
 
 def _persona(text: str) -> tuple[str, ...]:

@@ -11,10 +11,11 @@ from sagetext.server.protocols import (
     huggingface,
     kserve,
     predict,
+    tokenizer,
 )
 from sagetext.server.protocols.openai import chat as openai_chat
-from sagetext.server.protocols.openai import common as openai
 from sagetext.server.protocols.openai import completions as openai_completions
+from sagetext.server.protocols.openai import models, responses
 from sagetext.server.state import Call, ServerState
 from sagetext.server.work import Work
 
@@ -23,8 +24,14 @@ PLANNERS: dict[str, Callable[[ServerState, Call], Work]] = {
     "gettext": gettext.plan,
     "completions": openai_completions.plan,
     "chat_completions": openai_chat.plan,
-    "models": openai.list_models,
+    "models": models.list_models,
+    "model": models.describe_model,
+    "responses": responses.plan,
     "generate": huggingface.plan,
+    "generate_stream": huggingface.plan_stream,
+    "tokenize": tokenizer.tokenize,
+    "detokenize": tokenizer.detokenize,
+    "tokenizer_info": tokenizer.describe_tokenizer,
     "chat": chat.plan,
     "predict": predict.plan,
     "kserve_server": kserve.describe_server,

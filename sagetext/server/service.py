@@ -45,7 +45,7 @@ class Service:
             self.attributes = {WEIGHTS: model.weights, PRECISION: "exact"}
         elif model is not None:
             self.engine = model
-            self.state.generator = TextModel(model)
+            self.state.generator = TextModel(model, options)
             self.attributes = {WEIGHTS: model.info.weights, PRECISION: model.info.precision}
         if handler := find_handler(options):
             loading = self.state.predict_thread.submit(functools.partial(handler.load, self._ask))

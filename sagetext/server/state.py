@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sagetext.contract.errors import ApiError
-from sagetext.server.dialogue import Layout, layout_for
+from sagetext.server.dialogue.layouts import Layout, layout_for
 from sagetext.server.predict_thread import PredictThread
 from sagetext.server.text_model import TextModel
 

@@ -1,19 +1,27 @@
 """The engine as the protocols see it: text in, and limits refused in the caller's own words."""
 
 import functools
-from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sagetext.contract.backends import COLDEST
-from sagetext.contract.errors import ApiError
-from sagetext.contract.limits import MAX_SEQUENCES
-from sagetext.engine.requests import Sampling
+from sagetext.contract.errors import ApiError, SagetextError
+from sagetext.contract.limits import MAX_SEQUENCES_IN_REQUEST
+from sagetext.models.generation_config import SavedDefaults
+from sagetext.server.compiling import GrammarCompiler
+from sagetext.server.options import ServerOptions
+from sagetext.server.token_texts import TokenTexts
 
 if TYPE_CHECKING:
     from sagetext.engine.engine import Engine
 
 # Ordinary text has about 4 characters to a token.
 _PLAUSIBLE_TOKEN_LENGTH = 8
+# OpenAI's code for it, by which clients know to shorten a conversation.
+CONTEXT_EXCEEDED = "context_length_exceeded"
+_TOKEN_DEFAULTS = (
+    *("suppress_tokens", "begin_suppress_tokens", "bad_words_ids"),
+    *("forced_bos_token_id", "forced_eos_token_id"),
+)
 
 
 class FieldNames(NamedTuple):
@@ -24,10 +32,20 @@ class FieldNames(NamedTuple):
 
 
 class TextModel:
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: "Engine", options: ServerOptions) -> None:
         self.engine = engine
         self.info = engine.info
         self.tokenizer = engine.tokenizer
+        self.token_texts = TokenTexts(engine.tokenizer)
+        self.grammars = GrammarCompiler(engine)
+        self.configured_defaults = options.generation
+        self._check_default_ids(options.generation, "[generation]", "Correct it")
+        self.saved_defaults: Mapping[str, Any] = {}
+        if options.saved_defaults:
+            saved = SavedDefaults.read(self.info.folder)
+            self.saved_defaults = saved.applied
+            fix = "Correct it, or set saved_defaults = false"
+            self._check_default_ids(saved.applied, f"the model's {saved.file}", fix)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> tuple[int, ...]:
         # Unlike `encode`, this lets other threads run meanwhile.
@@ -36,13 +54,20 @@ class TextModel:
         )
         return tuple(encoding.ids)
 
-    def prompt_ids(self, text: str, field: str, *, keep_last: int | None = None) -> tuple[int, ...]:
+    def prompt_ids(
+        self,
+        text: str,
+        field: str,
+        *,
+        keep_last: int | None = None,
+        add_special_tokens: bool = True,
+    ) -> tuple[int, ...]:
         """A prompt's tokens, as transformers gives them. An empty one starts a document."""
         if keep_last is None:
             self.check_characters(len(text), field)
         elif self.cannot_fit(len(text)):
             text = text[-self._most_characters :]
-        ids = self.encode(text, add_special_tokens=True)
+        ids = self.encode(text, add_special_tokens=add_special_tokens)
         if ids:
             return ids[-max(keep_last, 1) :] if keep_last is not None else ids
         if self.info.bos_id is None:
@@ -61,9 +86,10 @@ class TextModel:
                 f"`{field}` has {characters} characters, far past the limit of "
                 f"{self.prompt_room(0)} tokens. Shorten it.",
                 field=field,
+                code=CONTEXT_EXCEEDED,
             )
 
-    def check_ids(self, ids: "tuple[int, ...] | list[int]", field: str) -> None:
+    def check_ids(self, ids: Sequence[int], field: str) -> None:
         for token in ids:
             if not 0 <= token < self.info.vocab_size:
                 last = self.info.vocab_size - 1
@@ -71,58 +97,51 @@ class TextModel:
                 raise ApiError(400, message, field=field)
 
     def prompt_room(self, new_tokens: int) -> int:
-        return min(self.info.max_prompt_tokens, self.info.context_length - new_tokens)
+        return min(self.info.max_prompt_tokens, self._context_left(new_tokens))
 
-    def length(self, asked: int | None, default: int) -> int:
-        """A default gives way to the `max_new_tokens` setting. What was asked for never does."""
-        return min(default, self.info.max_new_tokens) if asked is None else asked
+    def reply_room(self, prompt: int) -> int:
+        return min(self.info.max_new_tokens, self._context_left(prompt))
+
+    def check_length(self, new_tokens: int, field: str) -> None:
+        """The setting is named even where the context is exceeded too, as it is the lower limit."""
+        limit = self.info.max_new_tokens
+        if new_tokens > limit and (limit < self.info.context_length or self.info.encoder_decoder):
+            raise _past_setting(field, new_tokens, limit, "max_new_tokens")
 
     def check_fits(self, prompt: int, new_tokens: int, names: FieldNames) -> None:
         info = self.info
-        if prompt + new_tokens > info.context_length:
-            room = min(info.context_length - prompt, info.max_new_tokens)
+        if prompt > self._context_left(new_tokens):
+            room = 0 if info.encoder_decoder else self.reply_room(prompt)
             fix = f", or lower `{names.length}` to {room}" if room > 0 else ""
+            more = (
+                "" if info.encoder_decoder else f" and `{names.length}` asks for {new_tokens} more"
+            )
             raise ApiError(
                 400,
-                f"`{names.prompt}` has {prompt} tokens and `{names.length}` asks for {new_tokens} "
-                f"more, past the model's limit of {info.context_length} in all. "
-                f"Shorten `{names.prompt}`{fix}.",
+                f"`{names.prompt}` has {prompt} tokens{more}, past the model's limit of "
+                f"{info.context_length} in all. Shorten `{names.prompt}`{fix}.",
                 field=names.length if fix else names.prompt,
+                code=CONTEXT_EXCEEDED,
             )
-        for field, count, limit, setting in (
-            (names.prompt, prompt, info.max_prompt_tokens, "max_prompt_tokens"),
-            (names.length, new_tokens, info.max_new_tokens, "max_new_tokens"),
-        ):
-            if count > limit:
-                raise ApiError(
-                    400,
-                    f"`{field}` comes to {count} tokens, past this deployment's limit of {limit}. "
-                    f"Use fewer, or raise the `{setting}` setting.",
-                    field=field,
-                )
+        if prompt > info.max_prompt_tokens:
+            limit = info.max_prompt_tokens
+            raise _past_setting(names.prompt, prompt, limit, "max_prompt_tokens", CONTEXT_EXCEEDED)
 
-    def settle(self, sampling: Sampling) -> Sampling:
-        """The same distribution, without the extreme values that the sampler cannot work with."""
-        self.check_ids(list(sampling.logit_bias), "logit_bias")
-        greedy = sampling.temperature < COLDEST or sampling.top_p == 0
-        return replace(
-            sampling,
-            temperature=0.0 if greedy else sampling.temperature,
-            top_p=sampling.top_p or 1.0,
-            top_k=sampling.top_k if sampling.top_k < self.info.vocab_size else 0,
-            seed=None if sampling.seed is None else sampling.seed % 2**64,
-        )
-
-    def token_text(self, token: int) -> str:
-        # Some tokenizers drop the space that starts a text, so the token is read after another.
-        return self.decode((*self._anchor, token))[1:]
-
-    def decode(self, ids: tuple[int, ...]) -> str:
+    def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=False))
 
-    @functools.cached_property
-    def _anchor(self) -> tuple[int, ...]:
-        return self.encode("a")[-1:]
+    def _context_left(self, taken: int) -> int:
+        """An encoder-decoder has one context for its prompt, and another for its reply."""
+        return self.info.context_length - (0 if self.info.encoder_decoder else taken)
+
+    def _check_default_ids(self, defaults: Mapping[str, Any], place: str, fix: str) -> None:
+        """Found as the server starts, since every request would otherwise fail."""
+        for name in defaults.keys() & _TOKEN_DEFAULTS:
+            if (highest := _highest_id(defaults[name])) >= self.info.vocab_size:
+                raise SagetextError(
+                    f"{name} in {place} holds the id {highest}, and this model's last is "
+                    f"{self.info.vocab_size - 1}. {fix}."
+                )
 
     @functools.cached_property
     def _most_characters(self) -> int:
@@ -130,10 +149,26 @@ class TextModel:
 
 
 def check_sequences(prompts: int, each: int, field: str) -> None:
-    if prompts * each > MAX_SEQUENCES:
+    if prompts * each > MAX_SEQUENCES_IN_REQUEST:
         raise ApiError(
             400,
             f"`{field}` asks for {prompts * each} sequences ({each} for each of {prompts} prompts),"
-            f" past the limit of {MAX_SEQUENCES}. Split the request.",
+            f" past the limit of {MAX_SEQUENCES_IN_REQUEST}. Split the request.",
             field=field,
         )
+
+
+def _past_setting(
+    field: str, count: int, limit: int, setting: str, code: str | None = None
+) -> ApiError:
+    return ApiError(
+        400,
+        f"`{field}` comes to {count} tokens, past this deployment's limit of {limit}. "
+        f"Use fewer, or raise the `{setting}` setting.",
+        field=field,
+        code=code,
+    )
+
+
+def _highest_id(ids: Any) -> int:
+    return ids if isinstance(ids, int) else max(map(_highest_id, ids), default=0)

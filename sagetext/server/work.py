@@ -5,10 +5,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from sagetext.contract.request.output_format import OutputFormat
 from sagetext.contract.sse import DONE
+from sagetext.engine.job import Job
 from sagetext.engine.requests import Delta, FinishReason, GenerationRequest, Token
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    from sagetext.engine.grammar.matching import Grammar
     from sagetext.server.text_model import TextModel
 
 # Called from any thread. An exception or None is the last event.
@@ -79,6 +84,7 @@ class Generation(Work):
         *,
         stream: bool = False,
         strip: bool = False,
+        output_format: OutputFormat | None = None,
     ) -> None:
         self.model = model
         self.streams = stream
@@ -86,10 +92,36 @@ class Generation(Work):
         self.prompt_tokens = sum(len(request.prompt_ids) for request in requests)
         self._requests = requests
         self._strip = strip
+        self._output_format = output_format
+        self._cancelled = False
+        self._job: Job | None = None
 
     def start(self, on_event: OnEvent, deadline: float | None) -> Cancel:
-        requests = [replace(request, deadline=deadline) for request in self._requests]
-        return self.model.engine.submit(requests, on_event).cancel
+        def submit(grammar: "Grammar | None") -> None:
+            requests = [
+                replace(one, deadline=deadline, grammar=grammar, smooth=self.streams)
+                for one in self._requests
+            ]
+            self._job = self.model.engine.submit(requests, on_event)
+            if self._cancelled:
+                self._job.cancel()
+
+        def compiled(future: "Future[Grammar]") -> None:
+            try:
+                submit(future.result())
+            except Exception as error:
+                on_event(error)
+
+        if self._output_format is None:
+            submit(None)
+        else:
+            self.model.grammars.submit(self._output_format).add_done_callback(compiled)
+        return self._cancel
+
+    def _cancel(self) -> None:
+        self._cancelled = True
+        if self._job:
+            self._job.cancel()
 
     def advance(self, delta: Delta) -> Iterable[Any]:
         output = self.outputs[delta.index]

@@ -10,12 +10,15 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 
-from sagetext.catalog.backends import BACKENDS
+from sagetext.catalog.backends import BACKENDS, capabilities
 from sagetext.catalog.instances import Instance
 from sagetext.contract.deadlines import BUFFERED_GATEWAY_LIMIT
+from sagetext.contract.request.table import takes
 from sagetext.contract.variables import ServerVariable
 from sagetext.lifecycle.names import DEFAULT_KEY, Names
+from sagetext.models.generation_config import Notes, SavedDefaults
 from sagetext.models.source import NO_MODEL
+from sagetext.settings.generation import GenerationSettings
 from sagetext.settings.values import (
     Account,
     Arn,
@@ -45,7 +48,7 @@ from sagetext.settings.values import (
 
 STARTER_MODEL = "openai-community/gpt2@607a30d783dfa663caf39e06633721c8d4cfcd7e"
 # SageMaker's limit on one environment variable.
-_MAX_PERSONA_BYTES = 1024
+_MAX_VARIABLE_BYTES = 1024
 
 Backend = Literal["sagetext", "marketplace", "huggingface", "torchserve", "triton", "vllm"]
 SageMakerName = Annotated[
@@ -102,6 +105,11 @@ class Settings(_Table):
     persona: Sentences = ()
     """The default persona for `/chat`, as a list of sentences. 1,024 bytes at most as JSON. An
     empty string is no persona."""
+    generation: GenerationSettings = GenerationSettings()
+    """Defaults for requests, in transformers' names. They win over those that the model was saved
+    with. 1,024 bytes at most as JSON."""
+    saved_defaults: bool = True
+    """Apply the defaults in the model's `generation_config.json`. `false` gives the routes' own."""
     handler: (
         Annotated[str, matching(r"[^\n]+\.py:[A-Za-z_]\w*", "the form file.py:Class")] | None
     ) = None
@@ -261,11 +269,32 @@ class Settings(_Table):
                 f"existing_endpoint is {self.names.endpoint}, which this deployment would own and "
                 "tear down. Choose another name for the deployment."
             )
-        if (size := len(self._persona_json)) > _MAX_PERSONA_BYTES:
+        if (size := len(self._persona_json)) > _MAX_VARIABLE_BYTES:
             raise ValueError(
-                f"persona takes {size} bytes as JSON, and SageMaker allows {_MAX_PERSONA_BYTES}. "
+                f"persona takes {size} bytes as JSON, and SageMaker allows {_MAX_VARIABLE_BYTES}. "
                 "Shorten it, or send personality with each request."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _generation_takes_effect(self) -> Self:
+        stated, own_engine = self.generation.stated, capabilities(self.backend).own_engine
+        if (size := len(self.generation.as_variable())) > _MAX_VARIABLE_BYTES:
+            raise ValueError(
+                f"generation takes {size} bytes as JSON, and SageMaker allows "
+                f"{_MAX_VARIABLE_BYTES}. Put its long lists in the model's generation_config.json."
+            )
+        if stated and self.task != "text-generation":
+            raise ValueError("generation means nothing to a classifier. Leave it out.")
+        if self.existing_endpoint and own_engine and (stated or not self.saved_defaults):
+            key = "generation" if stated else "saved_defaults"
+            raise ValueError(f"{key} cannot reach an existing_endpoint's server. Leave it out.")
+        for name in stated:
+            if not own_engine and not takes(self.backend, name):
+                raise ValueError(
+                    f"generation.{name} has no counterpart in the {self.backend} backend. Leave "
+                    "it out, or use the sagetext backend."
+                )
         return self
 
     @property
@@ -305,6 +334,7 @@ class Settings(_Table):
     @property
     def server_environment(self) -> dict[str, str]:
         """The server's environment variables, except those that hold paths."""
+        generation = self.generation
         values = {
             ServerVariable.NAME: self.name,
             ServerVariable.PRECISION: self.precision,
@@ -315,6 +345,8 @@ class Settings(_Table):
             ServerVariable.MAX_NEW_TOKENS: self.max_new_tokens,
             ServerVariable.THREADS: self.threads,
             ServerVariable.PERSONA: self._persona_json if self.persona else None,
+            ServerVariable.GENERATION: generation.as_variable() if generation.stated else None,
+            ServerVariable.SAVED_DEFAULTS: None if self.saved_defaults else "false",
             ServerVariable.TASK: self.task,
         }
         return {key.value: str(value) for key, value in values.items() if value is not None}
@@ -323,6 +355,13 @@ class Settings(_Table):
     def _persona_json(self) -> str:
         # Braces are escaped, so that no sentence is read as a CDK token or a dynamic reference.
         return json.dumps(self.persona).replace("{", "\\u007b")
+
+    def notes_on_defaults(self, saved: SavedDefaults) -> Notes:
+        """Which of the defaults that the model was saved with apply, and which cannot."""
+        if not self.saved_defaults or self.task != "text-generation":
+            return Notes()
+        other_backend = None if capabilities(self.backend).own_engine else self.backend
+        return saved.notes(self.generation.stated, other_backend)
 
     def path(self, written: str) -> Path:
         """A path in a setting. One written on Windows must work in a pipeline on Linux."""

@@ -6,35 +6,45 @@ from sagetext.server.protocols import gettext
 
 BAD_EVERYWHERE = [
     ("/gettext", {}, "`input` is required"),
-    ("/gettext", {"input": 5}, "`input` must be a string"),
+    ("/gettext", {"input": 5}, "`input` should be a valid string"),
     ("/gettext", {"input": "a", "temprature": 1}, "Did you mean 'temperature'?"),
-    ("/gettext", {"input": "a", "temperature": -1}, "`temperature` must be a number"),
-    ("/gettext", {"input": "a", "temperature": "nan"}, "`temperature` must be a number"),
-    ("/gettext", {"input": "a", "length": 2.5}, "`length` must be a whole number"),
-    ("/gettext", {"input": "a", "length": True}, "`length` must be a whole number"),
-    ("/gettext", {"input": "a", "num_return_sequences": 999}, "`num_return_sequences` must be"),
-    ("/gettext", {"input": "a", "repetition_penalty": 0}, "must be above 0"),
-    ("/gettext", {"input": "a", "stop_token": [""]}, "`stop_token` must be"),
-    ("/gettext", {"input": "a", "test": "maybe"}, "`test` must be true or false"),
+    ("/gettext", {"input": "a", "temperature": -1}, "`temperature` should be greater"),
+    ("/gettext", {"input": "a", "temperature": "nan"}, "`temperature` should be a finite"),
+    ("/gettext", {"input": "a", "length": 2.5}, "`length` should be a valid integer"),
+    ("/gettext", {"input": "a", "length": True}, "`length` should be a number"),
+    ("/gettext", {"input": "a", "num_return_sequences": 999}, "less than or equal to 16"),
+    ("/gettext", {"input": "a", "repetition_penalty": 0}, "should be greater than 0"),
+    ("/gettext", {"input": "a", "stop_token": [""]}, "`stop_token[0]` should have"),
+    ("/gettext", {"input": "a", "test": "maybe"}, "`test` should be true or false"),
     ("/gettext", {"input": "a", "truncate": True}, "cannot honour `truncate`"),
-    ("/generate", {"inputs": "a", "parameters": []}, "`parameters` must be an object"),
+    ("/generate", {"inputs": "a", "parameters": []}, "`parameters` should be an object"),
     ("/generate", {"inputs": "a", "parameters": {"details": True}}, "cannot honour `details`"),
-    ("/generate", {"inputs": "a", "parameters": {"typical_p": 0.5}}, "no field 'typical_p'"),
+    ("/generate", {"inputs": "a", "parameters": {"best_of": 2}}, "best_of` is not supported"),
+    ("/generate_stream", {"inputs": "a"}, "cannot serve /generate_stream"),
+    ("/v1/responses", {"input": "a"}, "cannot serve /v1/responses"),
     ("/generate", {"inputs": "a", "stream": True}, "cannot honour `stream`"),
     ("/chat", {"text": "a"}, "cannot serve /chat. Use /gettext"),
     ("/v2/models/demo-gpt2/infer", {"inputs": []}, "cannot serve /v2/models/"),
 ]
 BAD_FOR = {
-    "marketplace": [("/v1/completions", {"prompt": "a"}, "cannot serve /v1/completions")],
+    "marketplace": [
+        ("/v1/completions", {"prompt": "a"}, "cannot serve /v1/completions"),
+        ("/gettext", {"input": "a", "min_p": 0.1}, "cannot honour `min_p`"),
+        ("/gettext", {"input": "a", "schema": {}}, "cannot honour `schema`"),
+    ],
     "huggingface": [
         ("/gettext", {"input": "a", "seed": 1}, "cannot honour `seed`"),
         ("/gettext", {"input": "a", "ignore_eos": True}, "cannot honour `ignore_eos`"),
+        ("/gettext", {"input": "a", "schema": {}}, "cannot honour `schema`"),
+        ("/gettext", {"input": "a", "skip_special_tokens": False}, "`skip_special_tokens`"),
         ("/predict", {"input": "a"}, "cannot serve /predict"),
     ],
     "vllm": [
+        ("/generate", {"inputs": "a", "parameters": {"typical_p": 0.5}}, "honour `typical_p`"),
+        ("/v1/completions", {"prompt": "a", "no_repeat_ngram_size": 2}, "honour `no_repeat"),
         ("/gettext", {"input": "a", "temperature": 2.5}, "2 or less on the vllm backend"),
         ("/v1/completions", {"prompt": "a", "max_token": 1}, "Did you mean 'max_tokens'?"),
-        ("/v1/chat/completions", {"messages": [], "n": 999}, "`n` must be"),
+        ("/v1/chat/completions", {"messages": [], "n": 999}, "`n` should be"),
     ],
 }
 
@@ -49,8 +59,7 @@ def test_refusals(backend, api_for, scripted_container):
 
 
 def test_every_field_of_gettext_is_known_to_the_adapters(api_for, scripted_container):
-    """The proxy cannot import the server's schema, so it has a list of its own."""
-    body = dict.fromkeys(gettext.GetTextRequest.model_fields) | {"input": "a", "test": True}
+    body = dict.fromkeys(gettext.GetTextRequest.form.fields) | {"input": "a", "test": True}
     reply = api_for("marketplace").post("/gettext", json=body)
     assert reply.json() == {"input": "a", "output": [gettext.TEST_OUTPUT], "test": True}
     assert not scripted_container.requests

@@ -159,3 +159,48 @@ def test_a_joined_completion_follows_openais_schema(api_for, vllm, shared_data):
     api = json.loads((shared_data / "openai_completions_openapi.json").read_bytes())
     schema = {"$ref": "#/components/schemas/CreateCompletionResponse", **api}
     jsonschema.validate(reply, schema)
+
+
+def test_formats_and_tools_pass_through(api_for, vllm, sent):
+    api, schema = api_for("vllm"), {"type": "object"}
+    body = {
+        "messages": [{"role": "user", "content": "a"}],
+        "tools": [{"type": "function", "function": {"name": "f"}}],
+        "tool_choice": "required",
+        "response_format": {"type": "json_object"},
+        "chat_template_kwargs": {"enable_thinking": False},
+        "min_p": 0.1,
+    }
+    api.post("/v1/chat/completions", json=body | {"metadata": {"a": "b"}})
+    assert sent()[1] == body
+    api.post("/v1/completions", json={"prompt": "x", "guided_choice": ["a"]})
+    assert sent()[1] == {"prompt": "x", "structured_outputs": {"choice": ["a"]}}
+    vllm(chunk("{", 0, "length"), sse.DONE)
+    reply = api.post("/gettext", json={"input": "x", "schema": schema, "min_p": 0.1}).json()
+    assert (sent()[1]["structured_outputs"], sent()[1]["min_p"]) == ({"json": schema}, 0.1)
+    assert reply["finish_reasons"] == ["length"]
+
+
+def test_streamed_tool_calls_are_joined(api_for, vllm):
+    head = {"index": 0, "id": "c", "type": "function", "function": {"name": "f", "arguments": "{"}}
+    rest = {"index": 0, "function": {"arguments": "}"}}
+    vllm(chat_chunk(tool_calls=[head]), chat_chunk("tool_calls", tool_calls=[rest]), sse.DONE)
+    reply = api_for("vllm", timeout=120).post("/v1/chat/completions", json={"messages": []}).json()
+    assert reply["choices"][0]["message"]["tool_calls"] == [
+        {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    ]
+
+
+def test_the_generation_table_lies_under_each_request(api_for, vllm, sent):
+    from sagetext.infra.backends import backend_for
+    from sagetext.settings import Settings
+
+    table = {"do_sample": False, "max_new_tokens": 7, "stop_strings": ["!"], "min_new_tokens": 2}
+    settings = Settings(backend="vllm", generation=table)
+    api = api_for("vllm", environment=backend_for("vllm").proxy_environment(settings))
+    expected = {"temperature": 0, "max_tokens": 7, "stop": ["!"], "min_tokens": 2}
+    api.post("/v1/completions", json={"prompt": "x"})
+    assert sent()[1] == {"prompt": "x"} | expected
+    vllm(chunk(" a", 0, "length"), sse.DONE)
+    api.post("/gettext", json={"input": "x", "temperature": 0.5})
+    assert sent()[1].items() >= (expected | {"temperature": 0.5}).items()

@@ -8,6 +8,8 @@ import httpx
 import jsonschema
 
 from sagetext.contract.attributes import HEADER, encode_attributes
+from sagetext.contract.request.field import OPENAI, SAGETEXT, TGI
+from sagetext.contract.request.table import FIELDS
 from sagetext.contract.sse import decode_events
 
 # One for all, since making a client loads the system's certificates.
@@ -25,6 +27,29 @@ STREAMING = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}], "max_tokens": 40},
     "/generate": {"inputs": "a", "parameters": {"max_new_tokens": 40}},
 }
+# Each generation route's protocol, and its smallest request.
+GENERATING = {
+    "/gettext": (SAGETEXT, {"input": "a"}),
+    "/chat": (SAGETEXT, {"text": "a"}),
+    "/v1/completions": (OPENAI, {"prompt": "a"}),
+    "/v1/chat/completions": (OPENAI, {"messages": [{"role": "user", "content": "a"}]}),
+    "/v1/responses": (OPENAI, {"input": "a"}),
+    "/generate": (TGI, {"inputs": "a"}),
+    "/v2/models/demo-gpt2/infer": (
+        SAGETEXT,
+        {"inputs": [{"name": "text", "shape": [1], "datatype": "BYTES", "data": ["a"]}]},
+    ),
+}
+
+
+def with_fields(path, **fields):
+    """A request to a generation route, with these fields, which go by transformers' names."""
+    protocol, body = GENERATING[path]
+    spelled = {
+        FIELDS[name].spelling(protocol) if name in FIELDS else name: value
+        for name, value in fields.items()
+    }
+    return body | ({"parameters": spelled} if "inputs" in body else spelled)
 
 
 def post(url, body, **attributes):

@@ -109,3 +109,49 @@ def test_a_template_that_misbehaves_fails_only_the_chat(with_template, template,
     url = with_template(template)
     assert words in refusal(f"{url}/chat", {"text": "a"})
     assert answer(f"{url}/gettext", {"input": "a"})["output"] == [" a"]
+
+
+@pytest.mark.parametrize("last", ['{"city": ', "It is", ""])
+@pytest.mark.parametrize("trims", [False, True])
+def test_a_last_message_is_continued_as_transformers_does(with_template, last, trims):
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    template = (
+        "{% for m in messages %}<{{ m.role }}>{{ m.content | trim }}<end>{% endfor %}"
+        "{% if add_generation_prompt %}<assistant>{% endif %}"
+    ).replace(" | trim", " | trim" if trims else "")
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": last}]
+    (expected,), _ = render_jinja_template(
+        [messages], chat_template=template, continue_final_message=True
+    )
+    url = with_template(template) + "/v1/chat/completions"
+    body = {"messages": messages, "continue_final_message": True, "return_token_ids": True}
+    (choice,) = answer(url, body)["choices"]
+    assert gpt2_tokenizer().decode(choice["prompt_token_ids"]) == expected
+    assert choice["message"]["content"] == " a"
+    assert "Leave one" in refusal(url, body | {"add_generation_prompt": True})
+
+
+def test_a_transcripts_last_line_is_continued(scripted_url):
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "It is"}]
+    body = {"messages": messages, "continue_final_message": True, "return_token_ids": True}
+    (choice,) = answer(f"{scripted_url}/v1/chat/completions", body)["choices"]
+    assert gpt2_tokenizer().decode(choice["prompt_token_ids"]) == "User: a\nAssistant: It is"
+    assert choice["message"]["content"] == " a a a"
+
+
+def test_template_variables_reach_the_template(with_template):
+    url = with_template("{{ 'slow' if enable_thinking is not false else 'quick' }}")
+    assert prompt_of(url, text="a") == "slow"
+    assert prompt_of(url, text="a", chat_template_kwargs={"enable_thinking": False}) == "quick"
+    body = {"text": "a", "chat_template_kwargs": {"messages": []}}
+    assert "cannot set `messages`" in refusal(f"{url}/chat", body)
+
+
+def test_a_reply_ends_at_the_tokenizers_eos_where_the_configs_name_another(saying):
+    url = saying("Paris.<|im_end|>user: More", "{{ messages[0].content }}", tags=["<|im_end|>"])
+    (saying.folder / "tokenizer_config.json").write_text('{"eos_token": "<|im_end|>"}')
+    assert answer(f"{url}/chat", {"text": "a"})["response"] == "Paris."
+    assert answer(f"{url}/gettext", {"input": "a"})["output"] == ["Paris.user: More"]
+    stopped = answer(f"{url}/gettext", {"input": "a", "stop_token": "<|im_end|>"})
+    assert stopped["output"] == ["Paris."]

@@ -134,7 +134,7 @@ def test_chat_replies_and_chunks_fit_the_sdks_own_types(serve_engine, scripted_e
     (choice,) = ChatCompletion.model_validate(answer(url, body), strict=True).choices
     assert (choice.message.content, choice.finish_reason) == ("a dog", "stop")
     first = choice.logprobs.content[0]
-    assert (first.token, first.bytes, len(first.top_logprobs)) == (" a", [32, 97], 2)
+    assert (first.token, first.bytes, len(first.top_logprobs)) == ("a", [97], 2)
 
     chunks = [ChatCompletionChunk.model_validate(e, strict=True) for e in events(url, body)[:-1]]
     assert [chunk.choices[0].delta.role for chunk in chunks] == ["assistant", None, None]

@@ -19,6 +19,7 @@ from sagetext.contract.errors import SagetextError
 from sagetext.export.artifact import refuse_encoder_decoder
 from sagetext.models.families import needs_torch
 from sagetext.models.fetch import local_model
+from sagetext.models.generation_config import SavedDefaults
 from sagetext.models.layout import CONFIG
 from sagetext.models.pins import needs_pin, pinned
 from sagetext.models.sizing import check_fits, check_fits_split
@@ -56,11 +57,34 @@ def _source(session: Session, settings: Settings, source: ModelSource) -> Iterat
     except UnseenModelError as error:
         yield Result.UNKNOWN, str(error)
         return
+    yield from _saved_defaults(settings, source, base)
     if isinstance(base, HubSource | S3Source):
         result, text = _remote(session, settings, base)
         yield result, f"The adapter's base: {text}"
     elif base is None and isinstance(source, HubSource):
         yield from _unbuilt_size(settings, source)
+
+
+def _saved_defaults(
+    settings: Settings, source: ModelSource, base: ModelSource | None
+) -> Iterator[Verdict]:
+    if files := local_model(source, settings.task):
+        saved = SavedDefaults.read(files.folder)
+    elif isinstance(remote := base or source, HubSource):
+        from sagetext.models import hub
+
+        try:
+            saved = SavedDefaults.of(lambda name: hub.small_json(remote, name))
+        except hub.HubUnreachableError as error:
+            yield Result.UNKNOWN, str(error)
+            return
+    else:
+        return
+    applied, warning = settings.notes_on_defaults(saved)
+    if applied:
+        yield Result.OK, applied
+    if warning:
+        yield Result.WARNING, warning
 
 
 def _existing(session: Session, name: str) -> Verdict:

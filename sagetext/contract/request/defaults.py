@@ -9,8 +9,12 @@ from sagetext.contract.request.forms import OUTPUT_FORMAT
 from sagetext.contract.request.table import FIELDS, SAMPLING_FIELDS
 from sagetext.contract.sampling import Sampling
 
-# The fields that can have a default. A number of sequences would change the shape of a reply.
-DEFAULTS = Form(FIELDS).without("num_return_sequences", "logit_bias")
+# The fields that can have a default. A number of sequences would change the shape of a reply, and
+# transformers lacks the others.
+DEFAULTS = Form(FIELDS).without(
+    *("num_return_sequences", "seed", "ignore_eos"),
+    *("logit_bias", "presence_penalty", "frequency_penalty"),
+)
 
 # Each pair states one limit in two ways, so a layer that states either replaces both.
 _SAME_LIMIT = (("max_new_tokens", "max_length"), ("min_new_tokens", "min_length"))

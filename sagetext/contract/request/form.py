@@ -43,10 +43,12 @@ class Form:
     # The route's own defaults, by the fields' names. Every other default is neutral.
     defaults: Mapping[str, Any] = field(default_factory=dict)
 
-    def read(self, values: Mapping[str, Any], path: str = "") -> Options:
+    def read(
+        self, values: Mapping[str, Any], path: str = "", *, others: Collection[str] = ()
+    ) -> Options:
         """Raises a 400. `path` is where the object lies in the body, as in `parameters.`."""
         try:
-            return self.options(values)
+            return self.options(values, others)
         except BadValueError as error:
             raise refusal(path + error.within, str(error)) from None
 

@@ -1,7 +1,8 @@
 """Every field that shapes a generation: those of `Sampling`, and those that end the text."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import get_type_hints
+from typing import Any, get_type_hints
 
 from sagetext.contract.limits import MAX_SEQUENCES
 from sagetext.contract.request.field import OPENAI, SAGETEXT, TGI, RequestField
@@ -26,7 +27,7 @@ _LENGTH_FIELDS = {
         neutral=0,
         protocols=(OPENAI,),
         spellings={OPENAI: "min_tokens"},
-        passed_to=("huggingface",),
+        passed_to=("huggingface", "vllm"),
     ),
     "min_length": RequestField(
         Integer(0),
@@ -66,3 +67,22 @@ _OTHER_FIELDS = {
 FIELDS = SAMPLING_FIELDS | {
     name: replace(field, name=name) for name, field in (_LENGTH_FIELDS | _OTHER_FIELDS).items()
 }
+# The fields that every adapter writes in its own server's terms.
+_TRANSLATED = (
+    *("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "seed"),
+    *("max_new_tokens", "num_return_sequences", "stop_strings", "ignore_eos"),
+)
+
+
+def takes(backend: str, name: str) -> bool:
+    """Whether a backend that does not run our engine can honour this field."""
+    return name in _TRANSLATED or backend in FIELDS[name].passed_to
+
+
+def passed_fields(values: Mapping[str, Any]) -> list[RequestField]:
+    """The fields that ask for something, and that no adapter translates."""
+    return [
+        field
+        for name, field in FIELDS.items()
+        if name not in _TRANSLATED and values[name] != field.neutral
+    ]

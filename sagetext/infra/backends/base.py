@@ -8,6 +8,7 @@ from aws_cdk import Stack
 
 from sagetext.catalog.backends import capabilities
 from sagetext.contract.errors import SagetextError
+from sagetext.contract.variables import ProxyVariable
 from sagetext.export.artifact import DIALOGUE_REFUSAL, refuse_encoder_decoder
 from sagetext.infra.backends.images import ManagedImage
 from sagetext.infra.hosting import Container
@@ -55,7 +56,9 @@ class Backend(ABC):
 
     def proxy_environment(self, settings: Settings) -> dict[str, str]:
         """What the proxy's adapter needs, beside the variables of every backend."""
-        return {}
+        if not settings.generation.stated or capabilities(self.name).own_engine:
+            return {}
+        return {ProxyVariable.GENERATION.value: settings.generation.as_variable()}
 
 
 class WeightsBackend(Backend):

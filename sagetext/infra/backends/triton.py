@@ -34,7 +34,7 @@ class Triton(Backend):
         # By default, the image logs several lines for each request.
         environment = {"SAGEMAKER_TRITON_LOG_VERBOSE": "false"}
         if repository := own_repository(settings):
-            unread = ENGINE_SETTINGS | {"precision", "task", "hub_token_secret"}
+            unread = ENGINE_SETTINGS | {"precision", "task", "hub_token_secret", "generation"}
             refuse_settings(settings, "a Triton repository of your own", unread)
             model, context = repository.model, repository.build_context()
         else:

@@ -71,7 +71,7 @@ def call_attributes(call: Call, endpoint: Endpoint) -> dict[str, str]:
 def _events_or_reply(call: Call, parts: Iterator[bytes]) -> bytes | Iterator[bytes]:
     """A route that cannot stream answers in JSON, whatever was asked."""
     first = next(parts, b"")
-    if first.lstrip().startswith(b"{"):
+    if sse.is_json(first):
         return first + b"".join(parts)
     return _whole_events(call, itertools.chain([first], parts))
 

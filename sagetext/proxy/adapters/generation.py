@@ -5,24 +5,27 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sagetext.contract import sse
-from sagetext.contract.backends import COLDEST, TEST_OUTPUT
-from sagetext.contract.limits import MAX_SEQUENCES, MAX_STOP_STRING_LENGTH, MAX_STOP_STRINGS
+from sagetext.contract.backends import TEST_OUTPUT
+from sagetext.contract.request import forms
+from sagetext.contract.request.defaults import sampling_of, with_defaults
+from sagetext.contract.request.form import Form, Options, refusal
+from sagetext.contract.request.output_format import OutputFormat
+from sagetext.contract.request.table import passed_fields
 from sagetext.contract.routes import GETTEXT
+from sagetext.contract.sampling import Sampling
 from sagetext.proxy.adapters.base import Call
-from sagetext.proxy.adapters.fields import Fields, checked_text, invalid
 from sagetext.proxy.adapters.replies import encode, unserved_field
 
 ROUTE_NAMES = ("gettext", "generate")
 
-_GETTEXT_FIELDS = (
-    *("input", "length", "num_return_sequences", "temperature", "k", "p", "repetition_penalty"),
-    *("stop_token", "seed", "test", "ignore_eos", "stream", "truncate"),
-)
-_GENERATE_PARAMETERS = (
-    *("max_new_tokens", "do_sample", "temperature", "top_k", "top_p", "repetition_penalty"),
-    *("stop", "seed", "return_full_text", "details", "decoder_input_details", "watermark"),
-)
-_MAX_COUNT = 2**31 - 1
+_NO_TOKENS = "the proxy cannot count a prompt's tokens"
+_ONLY_TEXT = "on /generate, it gives only the whole text"
+# The fields that only our own server can honour, and why.
+_UNSERVED = {
+    GETTEXT.name: {"truncate": _NO_TOKENS},
+    "generate": {"truncate": _NO_TOKENS}
+    | dict.fromkeys(("stream", "details", "decoder_input_details", "top_n_tokens"), _ONLY_TEXT),
+}
 
 
 @dataclass(frozen=True)
@@ -39,20 +42,23 @@ class Generation:
     prompt: str
     new_tokens: int
     sequences: int
-    temperature: float
-    top_k: int
-    top_p: float
-    repetition_penalty: float
+    sampling: Sampling
     stops: tuple[str, ...]
-    seed: int | None
-    ignore_eos: bool = False
-    stream: bool = False
-    test: bool = False
-    echo: bool = False
+    # Further fields that the server takes as they are, by their names in transformers.
+    passed: Mapping[str, Any]
+    output_format: OutputFormat | None
+    ignore_eos: bool
+    # The request's own fields.
+    options: Options
 
     @property
     def greedy(self) -> bool:
-        return self.temperature < COLDEST or self.top_k == 1 or self.top_p == 0
+        return self.sampling.greedy
+
+    @property
+    def seed(self) -> int | None:
+        # vLLM takes -1 for no seed at all, and numpy takes only 32 bits.
+        return None if self.sampling.seed is None else self.sampling.seed % 2**32
 
     @property
     def distinct_sequences(self) -> int:
@@ -69,78 +75,49 @@ class Generation:
         return Piece(index, text[:start], "stop")
 
 
-def read_generation(call: Call, backend: str) -> Generation:
+def read_generation(call: Call, backend: str, configured: Mapping[str, Any]) -> Generation:
+    """`configured` is the `[generation]` table."""
+    form, options = _read_options(call)
+    for name, reason in _UNSERVED[call.route.name].items():
+        if options.get(name):
+            raise unserved_field(name, backend, reason)
+    values = with_defaults(options, route=form.defaults, saved={}, configured=configured)
+    return Generation(
+        prompt=options["prompt"],
+        new_tokens=values["max_new_tokens"],
+        sequences=values["num_return_sequences"],
+        sampling=sampling_of(values),
+        stops=tuple(values["stop_strings"]),
+        passed=passed_values(values, options, backend),
+        output_format=options.get(forms.OUTPUT_FORMAT),
+        ignore_eos=values["ignore_eos"],
+        options=options,
+    )
+
+
+def passed_values(values: Mapping[str, Any], options: Options, backend: str) -> dict[str, Any]:
+    """Refuses a field that would change the text, and that this backend's server lacks."""
+    greedy, passed = sampling_of(values).greedy, {}
+    for field in passed_fields(values):
+        if greedy and field.implies_sampling:
+            continue
+        if backend not in field.passed_to:
+            spelling = options.spellings.get(field.name, field.name)
+            raise unserved_field(spelling, backend, "its server has no such option")
+        passed[field.name] = values[field.name]
+    return passed
+
+
+def _read_options(call: Call) -> tuple[Form, Options]:
     if call.route.name == GETTEXT.name:
-        return _read_gettext(call.payload, backend)
-    return _read_generate(call.payload, backend)
-
-
-def _read_gettext(payload: Mapping[str, Any], backend: str) -> Generation:
-    fields = Fields(payload, _GETTEXT_FIELDS)
-    if fields.flag("truncate"):
-        raise unserved_field("truncate", backend, "the proxy cannot count a prompt's tokens")
-    return Generation(
-        prompt=fields.text("input"),
-        new_tokens=fields.count("length", 50, low=1, high=_MAX_COUNT),
-        sequences=fields.count("num_return_sequences", 1, low=1, high=MAX_SEQUENCES),
-        temperature=fields.number("temperature", 1.0, low=0),
-        top_k=fields.count("k", 50, low=0, high=_MAX_COUNT),
-        top_p=fields.number("p", 1.0, low=0, high=1),
-        repetition_penalty=fields.positive("repetition_penalty", 1.0),
-        stops=_stops(fields, "stop_token"),
-        seed=_seed(fields),
-        ignore_eos=fields.flag("ignore_eos"),
-        stream=fields.flag("stream"),
-        test=fields.flag("test"),
-    )
-
-
-def _read_generate(payload: Mapping[str, Any], backend: str) -> Generation:
-    body = Fields(payload, ("inputs", "parameters", "stream"))
-    parameters = body.given.get("parameters", {})
-    if not isinstance(parameters, dict):
-        raise invalid("parameters", "an object")
-    fields = Fields(parameters, _GENERATE_PARAMETERS)
-    for holder, name in ((body, "stream"), (fields, "details"), (fields, "decoder_input_details")):
-        if holder.flag(name):
-            raise unserved_field(name, backend, "on /generate, it gives only the whole text")
-    if fields.flag("watermark"):
-        raise unserved_field("watermark", backend, "it marks no text")
-    temperature = fields.number("temperature", 1.0, low=0)
-    top_k = fields.count("top_k", 0, low=0, high=_MAX_COUNT)
-    top_p = fields.number("top_p", 1.0, low=0, high=1)
-    shaped = bool(fields.given.keys() & {"temperature", "top_k", "top_p"})
-    samples = fields.flag("do_sample") if "do_sample" in fields.given else shaped
-    return Generation(
-        prompt=body.text("inputs"),
-        new_tokens=fields.count("max_new_tokens", 100, low=1, high=_MAX_COUNT),
-        sequences=1,
-        temperature=temperature if samples else 0,
-        top_k=top_k,
-        top_p=top_p,
-        repetition_penalty=fields.positive("repetition_penalty", 1.0),
-        stops=_stops(fields, "stop"),
-        seed=_seed(fields),
-        echo=fields.flag("return_full_text"),
-    )
-
-
-def _seed(fields: Fields) -> int | None:
-    if "seed" not in fields.given:
-        return None
-    # vLLM takes -1 for no seed at all, and numpy takes only 32 bits.
-    return fields.count("seed", 0, low=-(2**63), high=2**64 - 1) % 2**32
-
-
-def _stops(fields: Fields, name: str) -> tuple[str, ...]:
-    values = fields.given.get(name, [])
-    if isinstance(values, str):
-        values = [values] if values else []
-    if not isinstance(values, list) or len(values) > MAX_STOP_STRINGS:
-        raise invalid(name, f"a string, or a list of up to {MAX_STOP_STRINGS} strings")
-    if not all(0 < len(checked_text(name, stop)) <= MAX_STOP_STRING_LENGTH for stop in values):
-        raise invalid(name, f"1 to {MAX_STOP_STRING_LENGTH} characters long")
-    return tuple(values)
+        return forms.GETTEXT, forms.GETTEXT.read(call.payload)
+    body = dict(call.payload)
+    parameters = body.pop("parameters", None)
+    if not isinstance(parameters, dict | None):
+        raise refusal("parameters", "should be an object")
+    options = forms.GENERATE_PARAMETERS.read(parameters or {}, "parameters.")
+    options.update(forms.GENERATE.read(body))
+    return forms.GENERATE_PARAMETERS, options
 
 
 def canned_pieces(generation: Generation) -> Sequence[Piece]:
@@ -153,14 +130,24 @@ def write_reply(
     """`pieces` holds the distinct sequences only."""
     if generation.greedy:
         pieces = (replace(p, index=index) for p in pieces for index in range(generation.sequences))
-    if generation.stream:
+    options = generation.options
+    if options.get("stream"):
         return _events(pieces)
-    texts = [""] * generation.sequences
+    texts, reasons = [""] * generation.sequences, ["unknown"] * generation.sequences
     for piece in pieces:
         texts[piece.index] += piece.text
+        reasons[piece.index] = piece.finish_reason or reasons[piece.index]
+    reply: dict[str, Any]
     if call.route.name == GETTEXT.name:
-        return encode({"input": generation.prompt, "output": texts, "test": generation.test})
-    return encode({"generated_text": (generation.prompt if generation.echo else "") + texts[0]})
+        reply = {"input": generation.prompt, "output": texts, "test": options.get("test", False)}
+        if options.get("details") or generation.output_format:
+            reply["finish_reasons"] = reasons
+    else:
+        prefix = generation.prompt if options.get("return_full_text") else ""
+        reply = {"generated_text": prefix + texts[0]}
+        if generation.output_format and reasons == ["length"]:
+            reply["details"] = {"finish_reason": "length"}
+    return encode(reply)
 
 
 def _events(pieces: Iterable[Piece]) -> Iterator[bytes]:

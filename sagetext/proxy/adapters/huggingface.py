@@ -14,7 +14,7 @@ from sagetext.proxy.adapters.replies import (
     unserved_field,
     unserved_route,
 )
-from sagetext.proxy.adapters.translating import TranslatingAdapter, predict_input
+from sagetext.proxy.adapters.translating import MODEL_ROUTES, TranslatingAdapter, predict_input
 from sagetext.proxy.endpoint import Endpoint
 from sagetext.proxy.failures import ContainerError
 
@@ -26,7 +26,7 @@ class HuggingFaceAdapter(TranslatingAdapter):
     backend = "huggingface"
 
     def answer(self, call: Call, endpoint: Endpoint) -> bytes | Iterator[bytes]:
-        if self._config.task == "text-generation" or call.route.name == "models":
+        if self._config.task == "text-generation" or call.route.name in MODEL_ROUTES:
             return super().answer(call, endpoint)
         if call.route.name != "predict":
             raise unserved_route(call, "A classifier on the huggingface backend", "/predict")
@@ -52,18 +52,19 @@ class HuggingFaceAdapter(TranslatingAdapter):
         parameters = {
             "max_new_tokens": generation.new_tokens,
             "num_return_sequences": generation.distinct_sequences,
-            "repetition_penalty": generation.repetition_penalty,
+            "repetition_penalty": generation.sampling.repetition_penalty,
             "do_sample": not generation.greedy,
             "num_beams": 1,
             "return_full_text": False,
             "clean_up_tokenization_spaces": False,
+            **generation.passed,
         }
         if generation.greedy:
             return parameters
         return parameters | {
-            "temperature": generation.temperature,
-            "top_k": generation.top_k,
-            "top_p": generation.top_p,
+            "temperature": generation.sampling.temperature,
+            "top_k": generation.sampling.top_k,
+            "top_p": generation.sampling.top_p,
         }
 
     def _classify(self, value: Any, endpoint: Endpoint) -> bytes:

@@ -43,11 +43,11 @@ def _request(generation: Generation) -> dict[str, Any]:
         "input": generation.prompt or _END_OF_TEXT,
         "length": generation.new_tokens,
         "num_return_sequences": generation.distinct_sequences,
-        "temperature": 1.0 if greedy else generation.temperature,
+        "temperature": 1.0 if greedy else generation.sampling.temperature,
         # The whole vocabulary turns top-k off.
-        "k": 1 if greedy else min(generation.top_k or 50_257, 50_257),
-        "p": 1.0 if greedy else generation.top_p,
-        "repetition_penalty": generation.repetition_penalty,
+        "k": 1 if greedy else min(generation.sampling.top_k or 50_257, 50_257),
+        "p": 1.0 if greedy else generation.sampling.top_p,
+        "repetition_penalty": generation.sampling.repetition_penalty,
     }
     return request if generation.seed is None else request | {"seed": generation.seed}
 

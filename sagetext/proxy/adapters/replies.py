@@ -13,9 +13,8 @@ def encode(value: Any) -> bytes:
     return json.dumps(value).encode()
 
 
-def model_list(name: str) -> bytes:
-    model = {"id": name, "object": "model", "created": 0, "owned_by": "sagetext"}
-    return encode({"object": "list", "data": [model]})
+def described_model(name: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "sagetext"}
 
 
 def unserved_route(call: Call, server: str, served: str) -> ApiError:

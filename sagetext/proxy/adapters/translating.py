@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
+from sagetext.contract.request.form import Form, refusal
+from sagetext.contract.request.forms import OUTPUT_FORMAT
 from sagetext.proxy.adapters.base import Call
-from sagetext.proxy.adapters.fields import Fields, invalid
 from sagetext.proxy.adapters.generation import (
     ROUTE_NAMES,
     Generation,
@@ -14,15 +15,19 @@ from sagetext.proxy.adapters.generation import (
     read_generation,
     write_reply,
 )
-from sagetext.proxy.adapters.replies import model_list, unserved_route
+from sagetext.proxy.adapters.replies import described_model, encode, unserved_field, unserved_route
 from sagetext.proxy.config import ProxyConfig
 from sagetext.proxy.endpoint import Endpoint
+
+MODEL_ROUTES = ("models", "model")
 
 
 class TranslatingAdapter(ABC):
     backend: ClassVar[str]
     # The routes that it serves beside /gettext and /generate, for the message of a refusal.
     other_routes: ClassVar[tuple[str, ...]] = ()
+    # Whether its server has constrained decoding.
+    constrains: ClassVar[bool] = False
 
     def __init__(self, config: ProxyConfig) -> None:
         self._config = config
@@ -32,20 +37,23 @@ class TranslatingAdapter(ABC):
         """The text of each of the generation's distinct sequences."""
 
     def answer(self, call: Call, endpoint: Endpoint) -> bytes | Iterator[bytes]:
-        if call.route.name == "models":
-            return model_list(self._config.deployment_name)
+        if call.route.name in MODEL_ROUTES:
+            model = described_model(self._config.deployment_name)
+            return encode(model if call.parameters else {"object": "list", "data": [model]})
         if call.route.name not in ROUTE_NAMES:
             served = " or ".join((f"/{self._config.resource}", "/generate", *self.other_routes))
             raise unserved_route(call, f"The {self.backend} backend", served)
-        generation = read_generation(call, self.backend)
-        pieces = (
-            canned_pieces(generation) if generation.test else self.generate(generation, endpoint)
-        )
-        return write_reply(call, generation, pieces)
+        generation = read_generation(call, self.backend, self._config.generation)
+        if generation.output_format and not self.constrains:
+            field = generation.options.spellings[OUTPUT_FORMAT]
+            raise unserved_field(field, self.backend, "its server cannot constrain a text")
+        if generation.options.get("test"):
+            return write_reply(call, generation, canned_pieces(generation))
+        return write_reply(call, generation, self.generate(generation, endpoint))
 
 
 def predict_input(call: Call) -> Any:
-    fields = Fields(call.payload, ("input",))
-    if "input" not in fields.given:
-        raise invalid("input", "given")
-    return fields.given["input"]
+    Form().read(call.payload, others=("input",))
+    if call.payload.get("input") is None:
+        raise refusal("input", "is required")
+    return call.payload["input"]

@@ -39,7 +39,7 @@ class TritonExportAdapter:
                 raise ContainerError(reply["status"], reply["body"])
             body: bytes = reply["body"].encode()
             endpoint.note_attributes(reply["attributes"])
-        return body if body.startswith(b"{") else sse.split_events([body])
+        return body if sse.is_json(body) else sse.split_events([body])
 
 
 class TritonRepositoryAdapter:

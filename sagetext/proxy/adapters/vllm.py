@@ -5,10 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from sagetext.contract import attributes, sse
-from sagetext.contract.limits import MAX_SEQUENCES
+from sagetext.contract.request.defaults import with_defaults
+from sagetext.contract.request.field import OPENAI
+from sagetext.contract.request.form import refusal
+from sagetext.contract.request.forms import CHAT_COMPLETIONS, COMPLETIONS, OUTPUT_FORMAT
+from sagetext.contract.request.output_format import OutputFormat
+from sagetext.contract.request.table import FIELDS, takes
 from sagetext.proxy.adapters.base import Call
-from sagetext.proxy.adapters.fields import Fields, invalid
-from sagetext.proxy.adapters.generation import Generation, Piece
+from sagetext.proxy.adapters.generation import Generation, Piece, passed_values
 from sagetext.proxy.adapters.replies import encode, reading_reply
 from sagetext.proxy.adapters.translating import TranslatingAdapter
 from sagetext.proxy.adapters.vllm_chunks import join_chunks
@@ -19,32 +23,33 @@ _COMPLETIONS = "/v1/completions"
 _CHAT = "/v1/chat/completions"
 _MAX_TEMPERATURE = 2
 
-# vLLM only logs a field that it does not know, so a misspelt one has to be caught here.
-_SHARED_FIELDS = (
-    *("model", "max_tokens", "n", "temperature", "top_p", "stop", "seed", "logprobs", "user"),
-    *("presence_penalty", "frequency_penalty", "logit_bias", "stream", "stream_options", "echo"),
-    *("top_k", "min_p", "repetition_penalty", "ignore_eos", "min_tokens", "stop_token_ids"),
-    *("response_format", "structured_outputs", "prompt_logprobs", "return_token_ids"),
-    *("add_special_tokens", "skip_special_tokens", "return_tokens_as_token_ids"),
+# The fields that reach vLLM unread. It only logs one that it does not know, so a misspelt one has
+# to be caught here.
+_ITS_OWN = (
+    *("model", "user", "logprobs", "prompt_logprobs", "echo", "stream_options", "stop_token_ids"),
+    *("add_special_tokens", "return_token_ids", "return_tokens_as_token_ids"),
+    *("response_format", "structured_outputs"),
 )
-_FIELDS = {
-    _COMPLETIONS: (*_SHARED_FIELDS, "prompt"),
-    _CHAT: (*_SHARED_FIELDS, "messages", "max_completion_tokens", "top_logprobs"),
+_FOR_CHAT = (
+    *("messages", "top_logprobs", "tools", "tool_choice", "parallel_tool_calls"),
+    *("chat_template_kwargs", "continue_final_message", "add_generation_prompt"),
+)
+_ROUTES = {
+    _COMPLETIONS: (COMPLETIONS.without(*_ITS_OWN), (*_ITS_OWN, "prompt")),
+    _CHAT: (CHAT_COMPLETIONS.without(*_ITS_OWN), (*_ITS_OWN, *_FOR_CHAT)),
 }
 
 
 class VllmAdapter(TranslatingAdapter):
     backend = "vllm"
     other_routes = (_COMPLETIONS, _CHAT)
+    constrains = True
 
     def answer(self, call: Call, endpoint: Endpoint) -> bytes | Iterator[bytes]:
-        if call.route.path not in _FIELDS:
+        if call.route.path not in _ROUTES:
             return super().answer(call, endpoint)
-        fields = Fields(call.payload, _FIELDS[call.route.path])
-        fields.count("n", 1, low=1, high=MAX_SEQUENCES)
-        # A deployment has one model, whatever a client calls it.
-        request = {name: value for name, value in fields.given.items() if name != "model"}
-        if fields.flag("stream"):
+        request = self._openai_request(call)
+        if call.wants_stream:
             return _relay(_chunks(endpoint, call.route.path, request))
         if not endpoint.needs_stream:
             return endpoint.invoke(encode(request), attributes=_route(call.route.path))
@@ -52,6 +57,29 @@ class VllmAdapter(TranslatingAdapter):
         request["stream_options"] = {"include_usage": True}
         with reading_reply(self.backend):
             return encode(join_chunks(_chunks(endpoint, call.route.path, request)))
+
+    def _openai_request(self, call: Call) -> dict[str, Any]:
+        form, others = _ROUTES[call.route.path]
+        options = form.read(call.payload, others=others)
+        configured = self._config.generation
+        # A deployment has one model, whatever a client calls it.
+        request = {name: call.payload.get(name) for name in others if name != "model"}
+        values = with_defaults(
+            options,
+            route={},
+            saved={},
+            configured=configured,
+            constrained=any(map(request.get, ("response_format", "structured_outputs", "tools"))),
+        )
+        passed_values(values, options, self.backend)
+        for name in (*configured, *options):
+            if name in FIELDS and name in options.spellings and takes(self.backend, name):
+                request[options.spellings[name]] = values[name]
+        if not values["do_sample"]:
+            request["temperature"] = 0
+        if output_format := options.get(OUTPUT_FORMAT):
+            request["structured_outputs"] = _structured(output_format)
+        return {name: value for name, value in request.items() if value is not None}
 
     def generate(self, generation: Generation, endpoint: Endpoint) -> Iterator[Piece]:
         for chunk in _chunks(endpoint, _COMPLETIONS, _completion_request(generation)):
@@ -61,22 +89,28 @@ class VllmAdapter(TranslatingAdapter):
 
 
 def _completion_request(generation: Generation) -> dict[str, Any]:
-    if generation.temperature > _MAX_TEMPERATURE and not generation.greedy:
-        raise invalid("temperature", f"{_MAX_TEMPERATURE} or less on the vllm backend")
+    if generation.sampling.temperature > _MAX_TEMPERATURE and not generation.greedy:
+        raise refusal("temperature", f"should be {_MAX_TEMPERATURE} or less on the vllm backend")
+    output_format = generation.output_format
     return {
         "prompt": generation.prompt,
         "max_tokens": generation.new_tokens,
         "n": generation.distinct_sequences,
-        "temperature": 0 if generation.greedy else generation.temperature,
-        "top_k": generation.top_k,
-        # vLLM refuses 0 even where it draws nothing.
-        "top_p": generation.top_p or 1.0,
-        "repetition_penalty": generation.repetition_penalty,
+        "temperature": 0 if generation.greedy else generation.sampling.temperature,
+        "top_k": generation.sampling.top_k,
+        "top_p": generation.sampling.top_p,
+        "repetition_penalty": generation.sampling.repetition_penalty,
         "stop": list(generation.stops),
         "seed": generation.seed,
         "ignore_eos": generation.ignore_eos,
         "skip_special_tokens": not generation.ignore_eos,
+        **{FIELDS[name].spelling(OPENAI): value for name, value in generation.passed.items()},
+        **({"structured_outputs": _structured(output_format)} if output_format else {}),
     }
+
+
+def _structured(output_format: OutputFormat) -> dict[str, Any]:
+    return {output_format.kind: output_format.value}
 
 
 def _piece(choice: dict[str, Any]) -> Piece:

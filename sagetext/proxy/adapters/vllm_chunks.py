@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 # The strings that arrive in pieces. Any other is repeated whole.
-_TEXTS = ("text", "content", "reasoning")
+_TEXTS = ("text", "content", "reasoning", "reasoning_content", "arguments")
 
 
 def join_chunks(chunks: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
@@ -17,10 +17,19 @@ def join_chunks(chunks: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     for choice in choices.values():
         if "delta" in choice:
             choice["message"] = choice.pop("delta")
+            if calls := choice["message"].get("tool_calls"):
+                choice["message"]["tool_calls"] = _joined_calls(calls)
     return reply | {
         "object": reply["object"].removesuffix(".chunk"),
         "choices": [choices[index] for index in sorted(choices)],
     }
+
+
+def _joined_calls(deltas: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    calls: dict[int, dict[str, Any]] = {}
+    for delta in deltas:
+        _merge(calls.setdefault(delta.pop("index"), {}), delta)
+    return list(calls.values())
 
 
 def _merge(whole: dict[str, Any], part: Mapping[str, Any]) -> None:

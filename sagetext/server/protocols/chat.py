@@ -1,17 +1,20 @@
 """`/chat`: a message, the history and a persona give a response."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from sagetext.contract.request.forms import CHAT
 from sagetext.contract.sse import DONE
-from sagetext.engine.requests import Delta, GenerationRequest
+from sagetext.engine.requests import Delta
 from sagetext.server import fields
-from sagetext.server.dialogue import BOT, SYSTEM, USER, Layout, Turn, labelled, with_length
+from sagetext.server.dialogue.conversation import ASSISTANT, USER, Conversation, Turn
+from sagetext.server.dialogue.layouts import labelled
+from sagetext.server.dialogue.plan import ReplyPlan, plan_reply, with_persona
+from sagetext.server.dialogue.reply import Reply, ReplyShape, split_reply
+from sagetext.server.planner import Planner
 from sagetext.server.state import Call, ServerState
-from sagetext.server.text_model import FieldNames
 from sagetext.server.work import Generation, Work
 
 MAX_PERSONA_SENTENCES = 256
@@ -30,6 +33,8 @@ _Label = Annotated[str, Field(max_length=64, pattern=r"[^\s:]")]
 
 
 class ChatRequest(fields.Body):
+    form = CHAT
+
     text: str = Field(description="The new message.", examples=["what do you like ?"])
     history: Annotated[fields.Texts, _Listed] = Field(
         [], description="Earlier utterances, oldest first. The last is the model's."
@@ -37,49 +42,47 @@ class ChatRequest(fields.Body):
     personality: _Persona | None = Field(None, description="Replaces the `persona` setting.")
     user_label: _Label | None = Field(None, description="Names the user in a transcript.")
     bot_label: _Label | None = Field(None, description="Names the model in a transcript.")
-    length: fields.Length | None = None
-    temperature: fields.Temperature | None = None
-    k: fields.Count | None = None
-    p: fields.Probability | None = None
-    repetition_penalty: fields.RepetitionPenalty | None = None
-    seed: fields.Seed | None = None
-    stream: bool = False
+    chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the template.")
     return_token_ids: bool = Field(False, description="Add the prompt's and the reply's tokens.")
 
-    def request(self, layout: Layout, default_persona: tuple[str, ...]) -> GenerationRequest:
-        model = layout.model
-        length = model.length(self.length, min(layout.length, model.info.context_length // 2))
-        persona = default_persona if self.personality is None else self.personality
-        said = [*self.history[-model.info.context_length :], self.text]
-        request = layout.trimmed_request(
-            [Turn(SYSTEM, sentence) for sentence in persona],
-            [Turn(USER if (len(said) - at) % 2 else BOT, text) for at, text in enumerate(said)],
-            model.prompt_room(length),
-            "text",
-        )
-        model.check_fits(len(request.prompt_ids), length, FieldNames("text", "length"))
-        asked: dict[str, Any] = {
-            "temperature": self.temperature,
-            "top_k": self.k,
-            "top_p": self.p,
-            "repetition_penalty": self.repetition_penalty,
-            "seed": self.seed,
-        }
-        sampling = replace(layout.sampling, **{k: v for k, v in asked.items() if v is not None})
-        return replace(with_length(request, length), sampling=model.settle(sampling))
+    def plan(self, state: ServerState) -> ReplyPlan:
+        layout = labelled(state.layout, self.user_label, self.bot_label)
+        planner = Planner(layout.model, self.options, layout.defaults)
+        persona = state.persona if self.personality is None else tuple(self.personality)
+        said = [*self.history[-layout.model.info.context_length :], self.text]
+        turns = [
+            Turn(USER if (len(said) - at) % 2 else ASSISTANT, text) for at, text in enumerate(said)
+        ]
+        whole = Conversation(with_persona(persona, turns), variables=self.chat_template_kwargs)
+        # The history is trimmed away, so only the message or the persona can be too long.
+        longest = "persona" if self.personality is None else "personality"
+        if sum(map(len, persona)) < len(self.text):
+            longest = "text"
+        conversation = layout.trimmed(whole, planner.prompt_room)
+        return plan_reply(layout, conversation, ReplyShape(), planner, longest)
 
 
 class _Chat(Generation):
     def __init__(self, state: ServerState, body: ChatRequest) -> None:
-        layout = labelled(state.layout, body.user_label, body.bot_label)
-        request = body.request(layout, state.persona)
-        super().__init__(layout.model, [request], stream=body.stream, strip=layout.strips)
-        self._body = body
+        plan = body.plan(state)
+        super().__init__(
+            state.model,
+            [plan.request],
+            stream=body.options.get("stream", False),
+            strip=plan.strips,
+            output_format=plan.output_format,
+        )
+        (self._output,) = self.outputs
+        self._body, self._plan, self._sent = body, plan, Reply()
 
     def reply(self) -> dict[str, Any]:
-        (output,) = self.outputs
-        history = [*self._body.history, self._body.text, output.text]
-        reply: dict[str, Any] = {"response": output.text, "history": history}
+        output, parts = self._output, self._parts()
+        history = [*self._body.history, self._body.text, parts.content]
+        reply: dict[str, Any] = {"response": parts.content, "history": history}
+        if parts.reasoning:
+            reply["reasoning"] = parts.reasoning
+        if self._body.options.get("details") or self._plan.output_format:
+            reply["finish_reason"] = output.finish_reason
         if self._body.return_token_ids:
             reply["prompt_token_ids"] = output.request.prompt_ids
             reply["token_type_ids"] = output.request.token_type_ids
@@ -87,10 +90,18 @@ class _Chat(Generation):
         return reply
 
     def events(self, delta: Delta) -> Iterable[Any]:
-        return [{"text": delta.text}] if delta.text else []
+        sent, self._sent = self._sent, self._parts()
+        event = {"text": self._sent.content[len(sent.content) :]}
+        if reasoning := self._sent.reasoning[len(sent.reasoning) :]:
+            event["reasoning"] = reasoning
+        return [event] if any(event.values()) else []
 
     def closing(self) -> Iterable[Any]:
         return (self.reply(), DONE)
+
+    def _parts(self) -> Reply:
+        finished = self._output.finish_reason is not None
+        return split_reply(self._output.text, self._plan.shape, finished=finished)
 
 
 def plan(state: ServerState, call: Call) -> Work:

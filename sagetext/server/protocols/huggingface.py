@@ -1,103 +1,67 @@
 """`/generate`: Hugging Face's `{"inputs", "parameters"}`, as its TGI server answers it."""
 
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any
 
 from pydantic import Field
 
-from sagetext.engine.requests import Delta, GenerationRequest, Sampling, Token
+from sagetext.contract.errors import ApiError
+from sagetext.contract.request.forms import GENERATE, GENERATE_PARAMETERS
+from sagetext.engine.requests import Delta, Token
 from sagetext.server import fields
+from sagetext.server.planner import Planner
 from sagetext.server.protocols.openai.common import finite
 from sagetext.server.state import Call, ServerState
-from sagetext.server.text_model import FieldNames, TextModel
+from sagetext.server.text_model import TextModel
 from sagetext.server.work import Generation, Work
 
-DEFAULT_LENGTH = 100
 _FINISH_REASONS = {"length": "length", "stop": "stop_sequence", "end_of_text": "eos_token"}
 
 
 class GenerateParameters(fields.Body):
-    unsupported: ClassVar = {
-        "adapter_id": (),
-        "best_of": (1,),
-        "grammar": (),
-        "num_beams": (1,),
-        "num_return_sequences": (1,),
-        "typical_p": (1,),
-        "watermark": (False,),
-    }
-
-    max_new_tokens: fields.Length | None = Field(None, description="100 by default.")
-    do_sample: bool | None = Field(None, description="Left out, it follows the next three.")
-    temperature: fields.Temperature | None = None
-    top_k: fields.Count | None = None
-    top_p: fields.Probability | None = None
-    repetition_penalty: fields.RepetitionPenalty = 1.0
-    frequency_penalty: fields.Penalty = 0.0
-    seed: fields.Seed | None = None
-    stop: fields.StopStrings = Field([])
-    truncate: fields.Length | None = Field(None, description="Keep the prompt's last tokens.")
-    return_full_text: bool = False
-    details: bool = False
-    decoder_input_details: bool = False
-    top_n_tokens: fields.Alternatives = 0
-
-    @property
-    def detailed(self) -> bool:
-        return self.details or self.decoder_input_details or self.top_n_tokens > 0
-
-    def request(self, model: TextModel, prompt: str) -> GenerationRequest:
-        ids = model.prompt_ids(prompt, "inputs", keep_last=self.truncate)
-        room = max(model.info.context_length - len(ids), 1)
-        length = model.length(self.max_new_tokens, min(DEFAULT_LENGTH, room))
-        model.check_fits(len(ids), length, FieldNames("inputs", "max_new_tokens"))
-        return GenerationRequest(
-            ids,
-            length,
-            model.settle(self._sampling()),
-            stop_strings=tuple(self.stop),
-            logprobs=self.top_n_tokens if self.detailed else None,
-            prompt_logprobs=self.decoder_input_details,
-        )
-
-    def _sampling(self) -> Sampling:
-        shaped = any(value is not None for value in (self.temperature, self.top_k, self.top_p))
-        samples = shaped if self.do_sample is None else self.do_sample
-        temperature = 1.0 if self.temperature is None else self.temperature
-        return Sampling(
-            temperature=temperature if samples else 0.0,
-            top_k=self.top_k or 0,
-            top_p=1.0 if self.top_p is None else self.top_p,
-            repetition_penalty=self.repetition_penalty,
-            frequency_penalty=self.frequency_penalty,
-            seed=self.seed,
-        )
+    form = GENERATE_PARAMETERS
 
 
 class GenerateRequest(fields.Body):
-    inputs: str = Field(examples=["Machine learning is"])
+    form = GENERATE
+
     parameters: GenerateParameters = Field({}, validate_default=True)
-    stream: bool = False
 
 
 class _Generate(Generation):
-    def __init__(self, model: TextModel, body: GenerateRequest, *, listed: bool) -> None:
-        super().__init__(model, [body.parameters.request(model, body.inputs)], stream=body.stream)
+    def __init__(
+        self, model: TextModel, body: GenerateRequest, *, stream: bool, listed: bool = False
+    ) -> None:
+        prompt, options = body.options["prompt"], body.parameters.options
+        planner = Planner(model, options, GENERATE_PARAMETERS.defaults, default_shrinks=True)
+        ids = model.prompt_ids(prompt, "inputs", keep_last=options.get("truncate"))
+        self._alternatives = options.get("top_n_tokens", 0)
+        scores_prompt = options.get("decoder_input_details", False)
+        self._detailed = options.get("details") or scores_prompt or self._alternatives
+        request = replace(
+            planner.continuing(ids, "inputs"),
+            logprobs=self._alternatives if self._detailed else None,
+            prompt_logprobs=scores_prompt,
+        )
+        super().__init__(model, [request], stream=stream, output_format=planner.output_format)
         (self._output,) = self.outputs
-        self._parameters = body.parameters
-        self._prefix = body.inputs if body.parameters.return_full_text else ""
+        self._prefix = prompt if options.get("return_full_text") else ""
         self._listed = listed
         self._sent = 0
 
     def reply(self) -> Any:
         output = self._output
         reply: dict[str, Any] = {"generated_text": self._prefix + output.text}
-        if self._parameters.detailed:
+        if self._detailed:
             reply["details"] = self._summary() | {
                 "prefill": [self._token(one.id, one.logprob) for one in output.prompt_tokens],
                 "tokens": [self._token(one.id, one.logprob) for one in output.tokens],
             }
-        if self._parameters.top_n_tokens:
+        elif self._output_format and output.finish_reason == "length":
+            # Nothing else would tell this caller that the text is not whole.
+            reply["details"] = self._summary() | {"prefill": [], "tokens": []}
+        if self._alternatives:
             reply["details"]["top_tokens"] = [self._likeliest(one) for one in output.tokens]
         return [reply] if self._listed else reply
 
@@ -150,12 +114,21 @@ class _Generate(Generation):
     def _token(self, token_id: int, logprob: float | None) -> dict[str, Any]:
         return {
             "id": token_id,
-            "text": self.model.token_text(token_id),
+            "text": self.model.token_texts.text(token_id),
             "logprob": finite(logprob),
             "special": token_id in self.model.info.eos_ids,
         }
 
 
 def plan(state: ServerState, call: Call) -> Work:
+    body = GenerateRequest.read(call.body)
     # On a bare endpoint, Hugging Face's containers answer with a list of one.
-    return _Generate(state.model, GenerateRequest.read(call.body), listed=call.recognised)
+    stream = body.options.get("stream", False)
+    return _Generate(state.model, body, stream=stream, listed=call.recognised)
+
+
+def plan_stream(state: ServerState, call: Call) -> Work:
+    body = GenerateRequest.read(call.body)
+    if body.options.get("stream") is False:
+        raise ApiError(400, "This route always streams. Use /generate.", field="stream")
+    return _Generate(state.model, body, stream=True)

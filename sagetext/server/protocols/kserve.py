@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from sagetext import __version__
 from sagetext.contract.errors import ApiError, did_you_mean
+from sagetext.contract.request.form import Form
+from sagetext.contract.request.forms import GETTEXT
 from sagetext.server import fields
+from sagetext.server.planner import Planner
 from sagetext.server.predict_thread import Prediction
-from sagetext.server.protocols.gettext import GetTextParameters
+from sagetext.server.protocols.gettext import request_for
 from sagetext.server.state import Call, ServerState
 from sagetext.server.text_model import check_sequences
 from sagetext.server.work import Answer, Generation, Work
@@ -34,12 +38,14 @@ def _flat(value: Any) -> Any:
 
 
 class TensorParameters(fields.Body):
-    unsupported: ClassVar = {"binary_data": _EITHER, "content_type": ("str",), "classification": ()}
+    form = Form(
+        unsupported={"binary_data": _EITHER, "content_type": ("str",), "classification": ()}
+    )
 
 
 class InputTensor(fields.Body):
     name: Literal["text"]
-    shape: list[fields.Length] = Field(min_length=1, max_length=2, examples=[[1]])
+    shape: list[fields.Positive] = Field(min_length=1, max_length=2, examples=[[1]])
     datatype: Literal["BYTES"]
     data: Annotated[fields.Texts, BeforeValidator(_flat)] = Field(examples=[["I enjoyed this"]])
     parameters: TensorParameters | None = None
@@ -50,8 +56,12 @@ class RequestedOutput(fields.Body):
     parameters: TensorParameters | None = None
 
 
-class InferParameters(GetTextParameters):
-    unsupported: ClassVar = {"binary_data_output": _EITHER}
+class InferParameters(fields.Body):
+    # A tensor of texts has no place to say that a constrained one was cut short.
+    form = replace(
+        GETTEXT.without("input", "test", "stream", "details", "schema"),
+        unsupported={"binary_data_output": _EITHER, "schema": ()},
+    )
 
 
 class InferRequest(fields.Body):
@@ -78,15 +88,16 @@ def _outputs(state: ServerState) -> list[tuple[str, str]]:
 class _Infer(Generation):
     def __init__(self, state: ServerState, body: InferRequest) -> None:
         (tensor,) = body.inputs
-        each = body.parameters.num_return_sequences
+        each = body.parameters.options.get("num_return_sequences", 1)
         check_sequences(len(tensor.data), each, "inputs")
-        requests = [body.parameters.request(state.model, text, INPUT) for text in tensor.data]
+        planner = Planner(state.model, body.parameters.options, GETTEXT.defaults)
+        requests = [request_for(planner, text, INPUT) for text in tensor.data]
         super().__init__(state.model, requests)
-        self._served, self._body = state, body
+        self._state, self._body = state, body
         self._shape = tensor.shape if each == 1 else [len(tensor.data), each]
 
     def reply(self) -> dict[str, Any]:
-        return self._body.reply(self._served, self._shape, [one.text for one in self.outputs])
+        return self._body.reply(self._state, self._shape, [one.text for one in self.outputs])
 
 
 def infer(state: ServerState, call: Call) -> Work:
@@ -106,7 +117,8 @@ def infer(state: ServerState, call: Call) -> Work:
     classifier = state.classifier
     if classifier is None:
         return _Infer(state, body)
-    if given := sorted(body.parameters.model_fields_set):
+    asked = body.parameters.options
+    if given := sorted(map(asked.spellings.__getitem__, asked)):
         raise ApiError(400, f"`parameters.{given[0]}` means nothing to a classifier. Leave it out.")
 
     def classify(deadline: float | None) -> dict[str, Any]:

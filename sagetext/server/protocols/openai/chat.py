@@ -1,106 +1,36 @@
 """`/v1/chat/completions`."""
 
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from sagetext.contract.errors import ApiError
-from sagetext.engine.requests import Delta, GenerationRequest, Token
+from sagetext.contract.request.forms import CHAT_COMPLETIONS
+from sagetext.engine.requests import Delta, Token
 from sagetext.server import fields
-from sagetext.server.dialogue import BOT, SYSTEM, Turn
-from sagetext.server.protocols.openai.common import OpenAIGeneration, OpenAIRequest, finite
+from sagetext.server.dialogue.conversation import ASSISTANT
+from sagetext.server.dialogue.reply import Reply, split_reply
+from sagetext.server.protocols.openai.common import (
+    OpenAIGeneration,
+    OpenAIRequest,
+    finite,
+    in_openai_words,
+    spelled,
+)
+from sagetext.server.protocols.openai.messages import Messages, WithTemplate, turns_of
+from sagetext.server.protocols.openai.tools import call_id
 from sagetext.server.state import Call, ServerState
-from sagetext.server.text_model import FieldNames
+from sagetext.server.token_texts import openai_label
 from sagetext.server.work import Output, Work
 
-# A base model seldom stops by itself, and would fill its context until the deadline.
-DEFAULT_LENGTH = 256
-MAX_MESSAGES = 1024
 
+class ChatCompletionRequest(OpenAIRequest, WithTemplate):
+    form = CHAT_COMPLETIONS
 
-class TextPart(fields.Body):
-    type: Literal["text"]
-    text: str
-
-
-def _parts(value: Any) -> Any:
-    if isinstance(value, str):
-        return [{"type": "text", "text": value}]
-    if not isinstance(value, list) or not all(
-        isinstance(part, dict) and part.get("type") == "text" for part in value
-    ):
-        raise ValueError("should be a text, or a list of text parts: this model reads nothing else")
-    return value
-
-
-class Message(fields.Body):
-    # A reply's message comes back in the next request, with the empty fields that an SDK added.
-    unsupported: ClassVar = dict.fromkeys(
-        ("name", "refusal", "annotations", "audio", "function_call", "tool_calls", "tool_call_id"),
-        ([],),
-    )
-
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[
-        list[TextPart],
-        Field(fail_fast=True),
-        BeforeValidator(_parts, json_schema_input_type=str | list[TextPart]),
-    ]
-
-    @property
-    def turn(self) -> Turn:
-        role = SYSTEM if self.role == "developer" else self.role
-        return Turn(role, "".join(part.text for part in self.content))
-
-
-class ChatCompletionRequest(OpenAIRequest):
-    unsupported: ClassVar = {
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "parallel_tool_calls": (False,),
-        "functions": ([],),
-        "function_call": ("none",),
-        "response_format": ({"type": "text"},),
-        "modalities": (["text"],),
-        "store": (False,),
-        "metadata": ({},),
-        "reasoning_effort": ("none",),
-    }
-
-    messages: list[Message] = Field(
-        min_length=1,
-        max_length=MAX_MESSAGES,
-        fail_fast=True,
-        examples=[[{"role": "user", "content": "Hello"}]],
-    )
-    max_completion_tokens: fields.Length | None = Field(None, description="256 by default.")
-    max_tokens: fields.Length | None = Field(None, description="The older name of the same.")
+    messages: Messages = Field(examples=[[{"role": "user", "content": "Hello"}]])
     logprobs: bool = False
     top_logprobs: fields.Alternatives = 0
-
-    def request(self, state: ServerState) -> GenerationRequest:
-        model = state.model
-        turns = [message.turn for message in self.messages]
-        if all(turn.role != SYSTEM for turn in turns):
-            turns = [*(Turn(SYSTEM, sentence) for sentence in state.persona), *turns]
-        request = state.layout.request(turns, "messages")
-        prompt = len(request.prompt_ids)
-        room = max(model.info.context_length - prompt, 1)
-        length = model.length(self._asked_length(), min(DEFAULT_LENGTH, room))
-        name = "max_tokens" if self.max_tokens else "max_completion_tokens"
-        model.check_fits(prompt, length, FieldNames("messages", name))
-        if self.top_logprobs and not self.logprobs:
-            raise ApiError(400, "`top_logprobs` needs `logprobs` to be true.", field="top_logprobs")
-        logprobs = self.top_logprobs if self.logprobs else None
-        return self.applied(model, replace(request, max_new_tokens=length, logprobs=logprobs))
-
-    def _asked_length(self) -> int | None:
-        lengths = {self.max_tokens, self.max_completion_tokens} - {None}
-        if len(lengths) > 1:
-            message = "`max_tokens` and `max_completion_tokens` differ. Send one of them."
-            raise ApiError(400, message, field="max_tokens")
-        return lengths.pop() if lengths else None
 
 
 class _ChatCompletion(OpenAIGeneration):
@@ -108,24 +38,76 @@ class _ChatCompletion(OpenAIGeneration):
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
+    def __init__(self, state: ServerState, call: Call, body: ChatCompletionRequest) -> None:
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError(400, "`top_logprobs` needs `logprobs` to be true.", field="top_logprobs")
+        plan = body.plan(state, turns_of(body.messages), "messages")
+        request = replace(plan.request, logprobs=body.top_logprobs if body.logprobs else None)
+        super().__init__(
+            state, call, body, [request], output_format=plan.output_format, strip=plan.strips
+        )
+        self._shape, self._request_id = plan.shape, call.request_id
+        self._sent = [Reply() for _ in self.outputs]
+
     def content(self, delta: Delta, output: Output, *, first: bool) -> dict[str, Any]:
-        message = {"role": BOT, "content": delta.text} if first else {"content": delta.text}
-        logprobs = None
-        if output.request.logprobs is not None:
-            logprobs = {"content": [self._scored(one) for one in delta.tokens], "refusal": None}
-        return {"delta" if self.streams else "message": message, "logprobs": logprobs}
+        finished = delta.finish_reason is not None
+        parts = split_reply(output.text, self._shape, finished=finished)
+        message = self._news(delta.index, self._sent[delta.index], parts)
+        self._sent[delta.index] = parts
+        if first:
+            message = {"role": ASSISTANT, **message}
+        if parts.calls and not self.streams:
+            message["content"] = parts.content or None
+        choice = {
+            "delta" if self.streams else "message": message,
+            "logprobs": self._logprobs(delta, output, first=first),
+        }
+        if finished and parts.calls and delta.finish_reason != "length":
+            # A stop string can cut a call short, and no client should take that for a whole one.
+            choice["finish_reason"] = "tool_calls" if parts.calls[-1].whole else "length"
+        return choice
 
-    def _scored(self, token: Token) -> dict[str, Any]:
-        likeliest = [self._entry(*alternative) for alternative in token.top_logprobs]
-        return {**self._entry(token.id, token.logprob), "top_logprobs": likeliest}
+    def _news(self, choice: int, sent: Reply, parts: Reply) -> dict[str, Any]:
+        """What `parts` adds to what has been sent."""
+        message: dict[str, Any] = {"content": parts.content[len(sent.content) :]}
+        if reasoning := parts.reasoning[len(sent.reasoning) :]:
+            # Clients are divided between DeepSeek's name for it and vLLM's.
+            message |= {"reasoning_content": reasoning, "reasoning": reasoning}
+        calls = []
+        for index, (name, arguments, _) in enumerate(parts.calls):
+            call: dict[str, Any] = {"index": index} if self.streams else {}
+            if index >= len(sent.calls):
+                call["id"], call["type"] = call_id(self._request_id, choice, index), "function"
+                calls.append(call | {"function": {"name": name, "arguments": arguments}})
+            elif more := arguments[len(sent.calls[index].arguments) :]:
+                calls.append(call | {"function": {"arguments": more}})
+        return message | ({"tool_calls": calls} if calls else {})
 
-    def _entry(self, token_id: int, logprob: float | None) -> dict[str, Any]:
-        text = self.model.token_text(token_id)
-        # Part of a character decodes to U+FFFD, whose bytes are not the token's.
-        spelled = None if "\ufffd" in text else list(text.encode())
-        return {"token": text, "logprob": finite(logprob), "bytes": spelled}
+    def _logprobs(self, delta: Delta, output: Output, *, first: bool) -> dict[str, Any] | None:
+        if output.request.logprobs is None:
+            return None
+        pieces = [spelled(token.id, output, self.model) for token in delta.tokens]
+        if first and pieces and pieces[0] and not output.text.startswith(" "):
+            # The space that a layout or a tokenizer drops before the reply's first word.
+            pieces[0] = pieces[0].lstrip(b" ")
+        return {"content": list(map(self._scored, delta.tokens, pieces)), "refusal": None}
+
+    def _scored(self, token: Token, piece: bytes | None) -> dict[str, Any]:
+        bytes_of = self.model.token_texts.bytes
+        likeliest = [
+            self._entry(other, logprob, piece if other == token.id else bytes_of(other))
+            for other, logprob in token.top_logprobs
+        ]
+        return {**self._entry(token.id, token.logprob, piece), "top_logprobs": likeliest}
+
+    def _entry(self, token: int, logprob: float | None, piece: bytes | None) -> dict[str, Any]:
+        return {
+            "token": self.model.token_texts.text(token) if piece is None else openai_label(piece),
+            "logprob": finite(logprob),
+            "bytes": None if piece is None else list(piece),
+        }
 
 
 def plan(state: ServerState, call: Call) -> Work:
-    body = ChatCompletionRequest.read(call.body)
-    return _ChatCompletion(state, call, body, [body.request(state)], strip=state.layout.strips)
+    with in_openai_words(state.model):
+        return _ChatCompletion(state, call, ChatCompletionRequest.read(call.body))

@@ -1,19 +1,27 @@
 """`/v1/completions`."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar
+from dataclasses import replace
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from sagetext.contract.errors import ApiError
+from sagetext.contract.request.forms import COMPLETIONS
 from sagetext.engine.requests import Delta, GenerationRequest, Token
 from sagetext.server import fields
-from sagetext.server.protocols.openai.common import OpenAIGeneration, OpenAIRequest, finite
+from sagetext.server.planner import Planner
+from sagetext.server.protocols.openai.common import (
+    OpenAIGeneration,
+    OpenAIRequest,
+    finite,
+    in_openai_words,
+    spelled,
+)
 from sagetext.server.state import Call, ServerState
-from sagetext.server.text_model import FieldNames, TextModel, check_sequences
+from sagetext.server.text_model import check_sequences
+from sagetext.server.token_texts import Offsets, aligned, openai_label
 from sagetext.server.work import Output, Work
-
-DEFAULT_LENGTH = 16
 
 _Prompt = str | list[int]
 
@@ -31,29 +39,29 @@ def _prompts(value: Any) -> Any:
 
 
 class CompletionRequest(OpenAIRequest):
-    unsupported: ClassVar = {"suffix": ("",)}
+    form = COMPLETIONS
 
     prompt: Annotated[
         list[_Prompt], BeforeValidator(_prompts, json_schema_input_type=_Prompt | list[_Prompt])
     ] = Field(examples=["Machine learning is"])
-    max_tokens: fields.Count | None = Field(None, description="16 by default.")
     echo: bool = False
     logprobs: fields.Alternatives | None = None
-    best_of: fields.Sequences | None = Field(None, description="Must be 1, or equal to `n`.")
+    best_of: fields.Positive | None = Field(None, description="Must be 1, or equal to `n`.")
 
-    def request(self, model: TextModel, prompt: _Prompt) -> GenerationRequest:
+    add_special_tokens: bool = Field(True, description="Add the tokenizer's own, such as BOS.")
+
+    def request(self, planner: Planner, prompt: _Prompt) -> GenerationRequest:
+        model = planner.model
         if isinstance(prompt, str):
-            ids = model.prompt_ids(prompt, "prompt")
+            ids = model.prompt_ids(prompt, "prompt", add_special_tokens=self.add_special_tokens)
         else:
             ids = tuple(prompt)
             model.check_ids(ids, "prompt")
-        length = model.length(self.max_tokens, DEFAULT_LENGTH)
-        model.check_fits(len(ids), length, FieldNames("prompt", "max_tokens"))
-        scores_prompt = self.echo and self.logprobs is not None
-        request = GenerationRequest(
-            ids, length, logprobs=self.logprobs, prompt_logprobs=scores_prompt
+        return replace(
+            planner.continuing(ids, "prompt"),
+            logprobs=self.logprobs,
+            prompt_logprobs=self.echo and self.logprobs is not None,
         )
-        return self.applied(model, request)
 
 
 class _Completion(OpenAIGeneration):
@@ -61,49 +69,64 @@ class _Completion(OpenAIGeneration):
     reply_object = chunk_object = "text_completion"
 
     def __init__(self, state: ServerState, call: Call, body: CompletionRequest) -> None:
-        check_sequences(len(body.prompt), body.n, "prompt")
-        if body.best_of not in (None, 1, body.n):
+        each = body.options.get("num_return_sequences", 1)
+        check_sequences(len(body.prompt), each, "prompt")
+        if body.best_of not in (None, 1, each):
             message = (
                 "`best_of` is not supported. Ask for `n` choices with `logprobs`, and pick one."
             )
             raise ApiError(400, message, field="best_of")
         model = state.model
-        super().__init__(state, call, body, [body.request(model, one) for one in body.prompt])
-        texts = [p if isinstance(p, str) else model.decode(tuple(p)) for p in body.prompt]
-        self._prompts = [text for text in texts for _ in range(body.n)]
-        self._offsets = [0 if body.echo else len(text) for text in self._prompts]
+        planner = Planner(model, body.options, COMPLETIONS.defaults)
+        requests = [body.request(planner, one) for one in body.prompt]
+        super().__init__(state, call, body, requests, output_format=planner.output_format)
+        texts = [p if isinstance(p, str) else model.decode(p) for p in body.prompt]
+        self._prompts = [text for text in texts for _ in range(each)]
+        self._offsets = [Offsets(len(text)) for text in self._prompts]
         self._body = body
 
     def content(self, delta: Delta, output: Output, *, first: bool) -> dict[str, Any]:
+        prompt = self._prompts[delta.index]
         echoes = self._body.echo and first
-        text = self._prompts[delta.index] + delta.text if echoes else delta.text
+        text = prompt + delta.text if echoes else delta.text
         if self._body.logprobs is None:
             return {"text": text, "logprobs": None}
-        tokens = (*delta.prompt_tokens, *delta.tokens) if echoes else delta.tokens
-        return {"text": text, "logprobs": self._logprobs(delta.index, tokens)}
+        echoed = delta.prompt_tokens if echoes else ()
+        pieces = aligned([self.model.token_texts.bytes(token.id) for token in echoed], prompt)
+        offsets = list(map(Offsets().advance, pieces))
+        pieces += [spelled(token.id, output, self.model) or b"" for token in delta.tokens]
+        offsets += map(self._offsets[delta.index].advance, pieces[len(echoed) :])
+        return {"text": text, "logprobs": self._logprobs((*echoed, *delta.tokens), pieces, offsets)}
 
-    def _logprobs(self, index: int, tokens: Sequence[Token]) -> dict[str, Any]:
-        texts = [self.model.token_text(token.id) for token in tokens]
-        offsets = []
-        for text in texts:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(text)
+    def _logprobs(
+        self, tokens: Sequence[Token], pieces: Sequence[bytes], offsets: Sequence[int]
+    ) -> dict[str, Any]:
+        # A special token spells nothing in the text, and is listed by its name.
+        labels = [
+            openai_label(piece) or self._label(token.id)
+            for token, piece in zip(tokens, pieces, strict=True)
+        ]
         return {
-            "tokens": texts,
+            "tokens": labels,
             "token_logprobs": [finite(token.logprob) for token in tokens],
-            "top_logprobs": [self._likeliest(token) for token in tokens],
+            "top_logprobs": list(map(self._likeliest, tokens, labels)),
             "text_offset": offsets,
         }
 
-    def _likeliest(self, token: Token) -> dict[str, float | None] | None:
+    def _likeliest(self, token: Token, label: str) -> dict[str, float | None] | None:
         """The chosen token is always among them. A prompt's first token has none."""
         if token.logprob is None:
             return None
         likeliest: dict[str, float | None] = {}
         for token_id, logprob in (*token.top_logprobs, (token.id, token.logprob)):
-            likeliest.setdefault(self.model.token_text(token_id), finite(logprob))
+            key = label if token_id == token.id else self._label(token_id)
+            likeliest.setdefault(key, finite(logprob))
         return likeliest
+
+    def _label(self, token: int) -> str:
+        return openai_label(self.model.token_texts.bytes(token))
 
 
 def plan(state: ServerState, call: Call) -> Work:
-    return _Completion(state, call, CompletionRequest.read(call.body))
+    with in_openai_words(state.model):
+        return _Completion(state, call, CompletionRequest.read(call.body))

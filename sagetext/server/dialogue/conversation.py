@@ -1,0 +1,53 @@
+"""A conversation, as every chat route hands it to a layout."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+SYSTEM, USER, ASSISTANT, TOOL = "system", "user", "assistant", "tool"
+
+
+class Tool(NamedTuple):
+    name: str
+    description: str | None
+    # A JSON Schema of an object.
+    parameters: Mapping[str, Any]
+
+    @property
+    def declaration(self) -> dict[str, Any]:
+        """As chat templates expect it."""
+        function = {name: value for name, value in self._asdict().items() if value is not None}
+        return {"type": "function", "function": function}
+
+
+class PastCall(NamedTuple):
+    id: str | None
+    name: str
+    arguments: Mapping[str, Any]
+
+
+class Turn(NamedTuple):
+    role: str
+    text: str
+    calls: tuple[PastCall, ...] = ()
+    # On a tool's turn, the call that it answers.
+    call_id: str | None = None
+    name: str | None = None
+    reasoning: str | None = None
+
+
+@dataclass(frozen=True)
+class Conversation:
+    turns: Sequence[Turn]
+    # The tools that the prompt declares.
+    tools: Sequence[Tool] = ()
+    # Further variables for a chat template.
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    # The reply goes on with the last turn, in place of beginning a new one.
+    continues: bool = False
+    # False leaves out the lines that begin the assistant's turn.
+    opens_reply: bool = True
+
+    @property
+    def characters(self) -> int:
+        return sum(len(turn.text) + 1 for turn in self.turns)

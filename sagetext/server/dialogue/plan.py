@@ -1,0 +1,72 @@
+"""One reply in a conversation: its prompt, its grammar, and what to look for in its text."""
+
+from dataclasses import dataclass, replace
+
+from sagetext.contract.errors import ApiError
+from sagetext.contract.request.forms import OUTPUT_FORMAT
+from sagetext.contract.request.output_format import OutputFormat
+from sagetext.engine.requests import GenerationRequest
+from sagetext.server.dialogue.conversation import SYSTEM, Conversation, Turn
+from sagetext.server.dialogue.layouts import Layout
+from sagetext.server.dialogue.reply import END_THINK, THINK, ReplyShape, Thinking
+from sagetext.server.dialogue.reply_grammar import reply_grammar
+from sagetext.server.planner import Planner
+
+
+@dataclass(frozen=True)
+class ReplyPlan:
+    request: GenerationRequest
+    shape: ReplyShape
+    output_format: OutputFormat | None
+    # Whether white space around the text is the layout's, not the speaker's.
+    strips: bool
+
+
+def plan_reply(
+    layout: Layout, conversation: Conversation, shape: ReplyShape, planner: Planner, field: str
+) -> ReplyPlan:
+    """`shape` has the tools that may be called. `field` is blamed for a prompt that is too long."""
+    output_format, tokenizer = planner.output_format, layout.model.tokenizer
+    prompt, thinking = layout.prompt(conversation, field)
+    shape = replace(shape, thinking=thinking, syntax=layout.tool_support.syntax)
+    _check_combination(conversation, shape, planner)
+    if output_format and output_format.kind != "json":
+        # Only JSON can be nested in a larger grammar, so the model answers without reasoning.
+        if thinking is Thinking.OPEN:
+            closing = layout.model.encode(f"\n{END_THINK}\n\n")
+            prompt = replace(prompt, prompt_ids=prompt.prompt_ids + closing)
+        shape = replace(shape, thinking=Thinking.NEVER)
+    elif shape.tools or (output_format and thinking is not Thinking.NEVER):
+        schema = output_format.value if output_format else None
+        output_format = OutputFormat("grammar", reply_grammar(shape, schema, tokenizer))
+    if planner.output_format or shape.must_call:
+        # A transcript's labels may occur inside a JSON string.
+        prompt = replace(prompt, stop_strings=())
+    if planner.asked.get("ignore_eos") and not layout.model.info.dialogue:
+        prompt = replace(prompt, stop_ids=frozenset())
+    tags = [THINK, END_THINK] if shape.thinking is not Thinking.NEVER else []
+    tags += [shape.syntax.opening] if shape.tools else []
+    if layout.model.token_texts.special_ids.intersection(map(tokenizer.token_to_id, tags)):
+        prompt = replace(prompt, skip_special_tokens=False)
+    strips = layout.strips and not conversation.continues and not planner.output_format
+    return ReplyPlan(planner.completed(prompt, field), shape, output_format, strips)
+
+
+def with_persona(persona: tuple[str, ...], turns: list[Turn]) -> list[Turn]:
+    return [*(Turn(SYSTEM, sentence) for sentence in persona), *turns]
+
+
+def _check_combination(conversation: Conversation, shape: ReplyShape, planner: Planner) -> None:
+    output_format = planner.output_format
+    field = planner.asked.spellings[OUTPUT_FORMAT] if output_format else "tools"
+    if conversation.continues and (output_format or shape.tools):
+        problem = "applies to a whole reply, so it cannot go with `continue_final_message`"
+    elif not output_format or not shape.tools:
+        return
+    elif output_format.kind != "json":
+        problem = "cannot go with `tools`, unless it asks for JSON"
+    elif not shape.syntax.opening and not shape.must_call:
+        problem = "cannot go with `tools` on this model, whose calls look like any other JSON"
+    else:
+        return
+    raise ApiError(400, f"`{field}` {problem}. Leave one of them out.", field=field)

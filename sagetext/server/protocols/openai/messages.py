@@ -1,0 +1,121 @@
+"""OpenAI's `messages`, and the conversation that they make."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from sagetext.contract.errors import ApiError
+from sagetext.contract.request.form import ANY_VALUE, Form
+from sagetext.server import fields
+from sagetext.server.dialogue.conversation import ASSISTANT, SYSTEM, Conversation, PastCall, Turn
+from sagetext.server.dialogue.plan import ReplyPlan, plan_reply, with_persona
+from sagetext.server.planner import Planner
+from sagetext.server.protocols.openai.tools import Arguments, Flattened, WithTools
+from sagetext.server.state import ServerState
+
+MAX_MESSAGES = 1024
+_TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+def _joined(value: Any) -> Any:
+    if isinstance(value, str):
+        return value
+    if not isinstance(value, list) or not all(
+        isinstance(part, dict) and part.get("type") in _TEXT_PARTS for part in value
+    ):
+        raise ValueError("should be a text, or a list of text parts: this model reads nothing else")
+    if not all(isinstance(part.get("text"), str) for part in value):
+        raise ValueError("should have a `text` in each part")
+    return "".join(part["text"] for part in value)
+
+
+Content = Annotated[
+    str, BeforeValidator(_joined, json_schema_input_type=str | list[dict[str, Any]])
+]
+
+
+class ToolCall(fields.Body):
+    # SDKs add these to a call that they have streamed or parsed.
+    form = Form(unsupported=dict.fromkeys(("type", "index", "parsed_arguments"), ANY_VALUE))
+
+    id: str | None = None
+    name: str
+    arguments: Arguments = Field({})
+
+
+class Message(fields.Body):
+    # A reply's message comes back in the next request, with the fields that an SDK added.
+    form = Form(
+        unsupported={
+            **dict.fromkeys(("audio", "function_call"), ()),
+            "refusal": ("",),
+            **dict.fromkeys(("annotations", "parsed", "provider_specific_fields"), ANY_VALUE),
+        }
+    )
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content | None = None
+    name: str | None = None
+    tool_calls: list[Annotated[ToolCall, Flattened]] = Field([], fail_fast=True)
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+    def turn(self, field: str) -> Turn:
+        if self.content is None and self.role != ASSISTANT:
+            raise ApiError(400, f"`{field}.content` is required.", field=f"{field}.content")
+        if self.tool_calls and self.role != ASSISTANT:
+            message = f"`{field}.tool_calls` belongs in a message of the assistant's."
+            raise ApiError(400, message, field=f"{field}.tool_calls")
+        return Turn(
+            SYSTEM if self.role == "developer" else self.role,
+            self.content or "",
+            tuple(PastCall(call.id, call.name, call.arguments) for call in self.tool_calls),
+            self.tool_call_id,
+            self.name,
+            self.reasoning_content or self.reasoning,
+        )
+
+
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+def turns_of(messages: list[Message]) -> list[Turn]:
+    return [message.turn(f"messages[{at}]") for at, message in enumerate(messages)]
+
+
+class WithTemplate(WithTools):
+    """The fields, beside the turns, that decide a conversation's prompt."""
+
+    chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the template.")
+    continue_final_message: bool = Field(False, description="Go on with the last message.")
+    add_generation_prompt: bool | None = Field(None, description="Begin the assistant's turn.")
+
+    def conversation(self, state: ServerState, turns: list[Turn]) -> Conversation:
+        continues = self.continue_final_message
+        if continues and self.add_generation_prompt:
+            message = (
+                "`continue_final_message` goes on with the last message, and "
+                "`add_generation_prompt` begins another. Leave one of them out."
+            )
+            raise ApiError(400, message, field="continue_final_message")
+        if all(turn.role != SYSTEM for turn in turns):
+            turns = with_persona(state.persona, turns)
+        opens_reply = continues or self.add_generation_prompt is not False
+        return Conversation(
+            turns, self.declared_tools, self.chat_template_kwargs, continues, opens_reply
+        )
+
+    def plan(self, state: ServerState, turns: list[Turn], field: str) -> ReplyPlan:
+        layout, shape = state.layout, self.shape
+        # These routes keep OpenAI's defaults, but a ConvAI model still says a word at least.
+        shortest = layout.defaults.get("min_new_tokens", 0)
+        defaults: Mapping[str, Any] = {**self.form.defaults, "min_new_tokens": shortest}
+        planner = Planner(
+            state.model, self.options, defaults, constrained=bool(shape.tools), default_shrinks=True
+        )
+        conversation = self.conversation(state, turns)
+        if conversation.characters > 2 * Conversation(turns).characters:
+            field = "persona"
+        return plan_reply(layout, conversation, shape, planner, field)

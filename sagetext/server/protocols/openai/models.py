@@ -1,0 +1,24 @@
+"""`/v1/models`."""
+
+from typing import Any
+
+from sagetext.server.dialogue.layouts import layout_name
+from sagetext.server.state import Call, ServerState
+from sagetext.server.work import Answer, Work
+
+
+def list_models(state: ServerState, call: Call) -> Work:
+    return Answer({"object": "list", "data": [_described(state)]})
+
+
+def describe_model(state: ServerState, call: Call) -> Work:
+    """A deployment's one model answers to any name, here as on the other routes."""
+    return Answer(_described(state))
+
+
+def _described(state: ServerState) -> dict[str, Any]:
+    model = {"id": state.name, "object": "model", "created": state.since, "owned_by": "sagetext"}
+    if state.generator:
+        model["max_model_len"] = state.generator.info.context_length
+        model["chat_layout"] = layout_name(state.generator)
+    return model

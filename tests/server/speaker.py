@@ -1,0 +1,63 @@
+"""A stand-in runner that wants to say one text, for tests in which a grammar has a say too."""
+
+import functools
+import json
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from sagetext.engine.runner import WholeLogits
+from tests.fixtures.engine import gpt2_tokenizer
+
+# GPT-2's first tokens, which hold every byte and split a curly quote as the whole vocabulary does.
+_KEPT = 1000
+
+
+@functools.cache
+def _tokenizer(tags):
+    saved = json.loads(gpt2_tokenizer().to_str())
+    model = saved["model"]
+    model["vocab"] = {token: id_ for token, id_ in model["vocab"].items() if id_ < _KEPT}
+    model["merges"], saved["added_tokens"] = model["merges"][: _KEPT - 256], []
+    tokenizer = Tokenizer.from_str(json.dumps(saved))
+    tokenizer.add_special_tokens(["<|endoftext|>", *tags])
+    return tokenizer
+
+
+@functools.cache
+def _spellings(tags):
+    from sagetext.server.token_texts import TokenTexts
+
+    tokenizer = _tokenizer(tags)
+    return [TokenTexts(tokenizer).bytes(token) for token in range(tokenizer.get_vocab_size())]
+
+
+class Speaker:
+    slots, context_length, prefill_tokens, end = 4, 4096, 4096, _KEPT
+
+    def __init__(self, text, tags):
+        self.tokenizer, self._spellings = _tokenizer(tags), _spellings(tags)
+        self._text = text.encode()
+        self.engine = None
+
+    def run(self, pieces):
+        return [[self._logits(piece)] * piece.wanted for piece in pieces]
+
+    def _logits(self, piece):
+        (sequence,) = (one for one in self.engine._scheduler.running if one.slot == piece.slot)
+        new = sequence.tokens[len(sequence.request.prompt_ids) :]
+        said = b"".join(self._spellings[token] for token in new)
+        rest = self._text[len(said) :] if self._text.startswith(said) else b""
+        # The longest token that goes on with the text wins, and then end-of-text.
+        scores = [
+            100 * len(one) if rest.startswith(one) else -1000 - 100 * len(one) - at / 10
+            for at, one in enumerate(self._spellings)
+        ]
+        scores[self.end] = -500
+        return WholeLogits(np.array(scores, np.float32))
+
+    def copy(self, source, target, length):
+        pass
+
+    def close(self):
+        pass
