@@ -170,6 +170,7 @@ def _check_merges(folder: Path, vocabulary: dict[str, int], merges: list[tuple[s
 
 def _apply_gpt2_settings(tokenizer: Tokenizer, folder: Path, settings: dict[str, Any]) -> None:
     """transformers takes only the vocabulary from the files, and builds the rest in code."""
+    _reset_bpe(tokenizer, byte_fallback=False)
     tokenizer.normalizer = None
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(
         add_prefix_space=bool(settings.get("add_prefix_space"))
@@ -198,11 +199,20 @@ def _uses_llama_tokenizer(tokenizer: Tokenizer, folder: Path) -> bool:
 
 def _apply_llama_settings(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
     """Older files put a space after every special token, which transformers no longer does."""
+    _reset_bpe(tokenizer, byte_fallback=True)
     scheme = "always" if settings.get("legacy") else "first"
     tokenizer.normalizer = None
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(
         prepend_scheme="never" if settings.get("add_prefix_space") is False else scheme, split=False
     )
+
+
+def _reset_bpe(tokenizer: Tokenizer, *, byte_fallback: bool) -> None:
+    """The classes take the vocabulary and the merges from the file, and none of its options."""
+    if isinstance(model := tokenizer.model, models.BPE):
+        model.byte_fallback = model.fuse_unk = byte_fallback
+        model.ignore_merges = False
+        model.dropout = model.unk_token = None
 
 
 def _add_tokens(tokenizer: Tokenizer, folder: Path, settings: dict[str, Any]) -> None:

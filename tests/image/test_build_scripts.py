@@ -7,6 +7,9 @@ import boto3
 import pytest
 
 from container import check_offline, push_image, run_build
+from sagetext.infra.image.context import BuildContext
+from sagetext.models.pins import current_pin, pinned
+from sagetext.models.source import S3Source
 
 # As `docker buildx build --progress=plain` lays out a failure.
 FAILED_BUILD = """\
@@ -70,6 +73,28 @@ def test_a_model_in_s3_is_fetched_as_it_was_pinned_or_not_at_all(build_folder):
     assert fetched(IfMatch=new["ETag"]) == b"new"
     with pytest.raises(SystemExit, match="has changed since it was pinned"):
         fetched(IfMatch=old["ETag"])
+
+
+def test_a_prefix_is_fetched_as_deploy_pinned_it_or_not_at_all(build_folder, small_folder):
+    s3 = boto3.client("s3")
+    s3.create_bucket(Bucket="training")
+    for name in ("optimizer.pt", "checkpoint-5/model.safetensors"):
+        s3.put_object(Bucket="training", Key=f"job 1/{name}", Body=b"state")
+    for path in small_folder.iterdir():
+        s3.upload_file(path, "training", f"job 1/{path.name}")
+    source, context = S3Source("training", "job 1/"), BuildContext()
+    context.add_model(pinned(source, current_pin(source, s3)))
+    (download,) = context.s3_downloads()
+    for one in run_build.list_prefix(download):
+        run_build.fetch(one)
+    assert contents(Path(context.plan["source"])) == contents(small_folder)
+    s3.put_object(Bucket="training", Key="job 1/config.json", Body=b"{}")
+    with pytest.raises(SystemExit, match="has changed since it was pinned"):
+        run_build.list_prefix(download)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def test_a_failure_ends_with_what_the_failed_step_printed(monkeypatch):

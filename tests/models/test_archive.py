@@ -1,11 +1,13 @@
 """Archives, on disk and in S3, and the cache that they are unpacked into."""
 
 import io
+import shutil
 import subprocess
 import sys
 import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import boto3
 import pytest
@@ -18,10 +20,10 @@ from sagetext.models.checksums import CHECKSUMS
 from sagetext.models.fetch import fetch_model
 from sagetext.models.fingerprint import content_hash
 from sagetext.models.folder import check_folder
-from sagetext.models.pins import current_pin, pinned
+from sagetext.models.pins import current_pin, pinned, remote_base
 from sagetext.models.s3 import S3UnreachableError
-from sagetext.models.source import ArchiveSource, S3Source
-from tests.fixtures.models import edit_json, pack
+from sagetext.models.source import ArchiveSource, FolderSource, HubSource, S3Source, parse_source
+from tests.fixtures.models import edit_json, make_adapter, pack
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -166,3 +168,57 @@ def test_an_s3_that_does_not_answer_is_told_from_a_missing_object():
 def test_a_missing_object(s3):
     with pytest.raises(SagetextError, match=r"^s3://models-plain/gone\.tar\.gz does not exist"):
         fetch_model(S3Source("models-plain", "gone.tar.gz"), s3_client=s3)
+
+
+def upload_loose(s3, folder, prefix):
+    for path in folder.iterdir():
+        s3.put_object(Bucket="models-plain", Key=prefix + path.name, Body=path.read_bytes())
+    return S3Source("models-plain", prefix)
+
+
+def test_a_prefix_gives_what_serving_needs_as_it_was_pinned(s3, small_folder):
+    (small_folder / "optimizer.pt").write_bytes(b"state")
+    source = upload_loose(s3, small_folder, "job 2/output/model/")
+    first = pinned(source, current_pin(source, s3))
+    upload_loose(s3, small_folder, "job 2/output/model/checkpoint-5/")
+    s3.put_object(Bucket=source.bucket, Key=f"{source.key}optimizer.pt", Body=b"more")
+    assert pinned(source, current_pin(source, s3)) == first
+
+    edit_json(small_folder / "config.json", step=2)
+    upload_loose(s3, small_folder, source.key)
+    with pytest.raises(SagetextError, match="has changed since it was pinned"):
+        fetch_model(first, s3_client=s3)
+    files = fetch_model(source, s3_client=s3)
+    assert content_hash(files) == content_hash(check_folder(small_folder))
+    assert not (files.folder / "optimizer.pt").exists()
+
+
+def test_a_prefix_above_the_model_lists_what_to_name(s3, small_folder):
+    for step in (10, 2):
+        upload_loose(s3, small_folder, f"run/checkpoint-{step}/")
+    with pytest.raises(SagetextError, match=r"run/checkpoint-2/, .*run/checkpoint-10/$") as error:
+        fetch_model(S3Source("models-plain", "run/"), s3_client=s3)
+    assert fetch_model(parse_source(str(error.value).split()[-1], small_folder), s3_client=s3)
+    with pytest.raises(SagetextError, match="does not exist, or is empty"):
+        fetch_model(S3Source("models-plain", "nothing/"), s3_client=s3)
+
+
+def test_an_adapter_in_s3_tells_its_base(s3, small_folder, tmp_path):
+    make_adapter(adapter := tmp_path / "adapter", small_folder)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="me/base")
+    whole = upload_loose(s3, small_folder, "base/")
+    for folder, base in ((small_folder, None), (adapter, HubSource("me/base"))):
+        body = pack(folder, tmp_path / "model.tar.gz").read_bytes()
+        s3.put_object(Bucket="models-plain", Key="lora.tar.gz", Body=body)
+        sources = [S3Source("models-plain", "lora.tar.gz"), upload_loose(s3, folder, f"{base}/")]
+        assert [remote_base(source, s3) for source in sources] == [base, base]
+    local = fetch_model(FolderSource(adapter, base=FolderSource(small_folder)))
+    for source in sources:
+        assert fetch_model(replace(source, base=whole), s3_client=s3).folder == local.folder
+
+
+def test_an_archive_of_several_checkpoints_says_to_unpack_it(small_folder, tmp_path):
+    for step in (2, 10):
+        shutil.copytree(small_folder, tmp_path / "run" / f"checkpoint-{step}")
+    with pytest.raises(SagetextError, match=r"which is the last\. To name one, first unpack"):
+        fetch_model(ArchiveSource(pack(tmp_path / "run", tmp_path / "model.tar.gz")))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,14 +10,17 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
+from sagetext.account.checks.model import check_model
+from sagetext.account.pinning import deployed_source, loads_from_hub, record_pin
 from sagetext.contract.errors import SagetextError
 from sagetext.models.fetch import fetch_model
 from sagetext.models.fingerprint import content_hash
 from sagetext.models.folder import check_folder
 from sagetext.models.hub import parameter_count
 from sagetext.models.pins import current_pin
-from sagetext.models.source import HubSource
-from tests.fixtures.models import make_small
+from sagetext.models.source import FolderSource, HubSource
+from sagetext.settings.file import load_settings
+from tests.fixtures.models import edit_json, make_adapter, make_small
 
 COMMIT = "c0ffee" + "0" * 34
 MODEL = HubSource("me/model")
@@ -33,7 +37,8 @@ class Hub(BaseHTTPRequestHandler):
         for part, (status, code) in REFUSALS.items():
             if part in self.path:
                 return self.answer(b"{}", status, {"X-Error-Code": code})
-        folder, name = self.server.folder, self.path.rpartition("/")[2]
+        folder = self.server.adapter if "/me/adapter" in self.path else self.server.folder
+        name = self.path.rpartition("/")[2]
         if self.path.startswith("/api/"):
             files = [{"rfilename": path.name} for path in folder.iterdir()]
             info = {"id": MODEL.repository, "sha": COMMIT, "siblings": files} | self.server.info
@@ -41,7 +46,10 @@ class Hub(BaseHTTPRequestHandler):
         data = (folder / name).read_bytes()
         if self.command == "GET":
             self.server.downloads.append(name)
-        headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(data).hexdigest()}
+        # As on the Hub: Git's hash for a small file, and SHA-256 for one in LFS.
+        in_git = hashlib.sha1(b"blob %d\0" % len(data) + data)
+        etag = (in_git if name.endswith(".json") else hashlib.sha256(data)).hexdigest()
+        headers = {"X-Repo-Commit": COMMIT, "ETag": etag}
         return self.answer(data, 200, headers, cut=name == self.server.cut)
 
     do_HEAD = do_GET
@@ -62,7 +70,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(small_folder, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.folder, server.downloads, server.cut = small_folder, [], None
-    server.info = {}
+    server.info, server.adapter = {}, tmp_path / "adapter"
     url = f"http://127.0.0.1:{server.server_port}"
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -151,3 +159,59 @@ def test_the_parameter_count_needs_no_download_and_leaves_out_quantized_weights(
     hub.info = {"safetensors": {"parameters": counts, "total": 975}}
     assert parameter_count(MODEL) == 75
     assert hub.downloads == []
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "vocab.json"])
+def test_a_cut_download_is_repaired_and_never_used_offline(hub, capsys, name):
+    os.truncate(fetch_model(MODEL).folder / name, 100)
+    assert content_hash(fetch_model(MODEL)) == content_hash(check_folder(hub.folder))
+    assert capsys.readouterr().err.count("Repairing the Hub's cache") == 1
+    os.truncate(fetch_model(MODEL).folder / name, 100)
+    unplug(hub)
+    with pytest.raises(SagetextError, match="Cannot reach the Hugging Face Hub"):
+        fetch_model(MODEL)
+
+
+@pytest.fixture
+def hub_adapter(hub, tmp_path, empty_cache):
+    """me/adapter, whose base is me/model."""
+    make_adapter(hub.adapter, hub.folder)
+    edit_json(hub.adapter / "adapter_config.json", base_model_name_or_path="me/model")
+    return HubSource("me/adapter")
+
+
+def test_an_adapter_and_its_base_are_fetched_and_then_work_offline(hub, hub_adapter):
+    online = fetch_model(hub_adapter)
+    assert content_hash(online.base) == content_hash(check_folder(hub.folder))
+    assert online.folder == fetch_model(FolderSource(hub.adapter, base=MODEL)).folder
+    unplug(hub)
+    assert fetch_model(hub_adapter) == online
+
+
+def test_an_adapter_from_elsewhere_never_names_a_folder_here(hub, hub_adapter):
+    edit_json(hub.adapter / "adapter_config.json", base_model_name_or_path=str(hub.folder))
+    with pytest.raises(SagetextError, match="Set base_model"):
+        fetch_model(hub_adapter)
+
+
+def test_deploy_pins_an_adapter_and_its_base_for_synthesis(hub, hub_adapter, tmp_path):
+    (tmp_path / "sagetext.toml").write_text('model = "me/adapter"\nbackend = "huggingface"\n')
+    settings = load_settings(tmp_path / "sagetext.toml", {})
+    told = record_pin(None, settings, keep=False)
+    assert f"Pinned me/adapter to {COMMIT}" in told and f"Pinned me/model to {COMMIT}" in told
+    assert "model.safetensors" not in hub.downloads
+    assert [text for _, text in check_model(None, settings)][1] == (
+        f"The adapter's base: me/model is pinned to {COMMIT}, which is current."
+    )
+    unplug(hub)
+    base = HubSource("me/model", COMMIT)
+    assert deployed_source(settings) == HubSource("me/adapter", COMMIT, base=base)
+    assert not loads_from_hub(settings)
+
+
+@pytest.mark.parametrize("backend", ["huggingface", "vllm"])
+def test_check_refuses_an_encoder_decoder_that_the_backend_would_load(hub, tmp_path, backend):
+    edit_json(hub.folder / "config.json", model_type="t5", is_encoder_decoder=True)
+    (tmp_path / "sagetext.toml").write_text(f'model = "me/model"\nbackend = "{backend}"\n')
+    with pytest.raises(SagetextError, match=r"an encoder-decoder \(t5\), which this backend"):
+        list(check_model(None, load_settings(tmp_path / "sagetext.toml", {})))

@@ -1,5 +1,6 @@
 """Dialogue, classification and a user's own repository, on real TorchServe and Triton."""
 
+import contextlib
 import importlib.util
 import json
 import subprocess
@@ -130,17 +131,55 @@ def test_a_classifier_on_triton_speaks_kserve(sentiment_repository, synthesize):
         assert result.as_numpy("score").min() > 0.9
 
 
-def test_an_export_answers_on_plain_triton(small_original, start_server, tmp_path):
-    export(tmp_path, "triton", "--model", small_original, "--python", PYTHON)
-    repository = tmp_path / "demo-gpt2-triton"
-    prompts = [f"The dog {n}" for n in range(6)]
+PROMPTS = [f"The dog {n}" for n in range(6)]
+
+
+@pytest.fixture(scope="module")
+def plain_repository(small_original, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plain")
+    export(folder, "triton", "--model", small_original, "--python", PYTHON)
+    return folder / "demo-gpt2-triton"
+
+
+@pytest.fixture
+def expected(small_original, start_server):
+    """Our own server's greedy texts for PROMPTS."""
     ours = start_server({"SAGETEXT_MODEL": small_original}).url
-    expected = [
+    return [
         httpx.post(f"{ours}/gettext", json={"input": prompt, "length": 6, "k": 1}, timeout=120)
         .json()["output"][0]
         .encode()
-        for prompt in prompts
+        for prompt in PROMPTS
     ]
+
+
+def test_an_export_answers_over_grpc(plain_repository, expected):
+    import tritonclient.grpc as grpcclient
+
+    def connect(url):
+        direct = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+        return grpcclient.InferenceServerClient(url.removeprefix("http://"), channel_args=direct)
+
+    def is_ready(url):
+        with connect(url) as client, contextlib.suppress(InferenceServerException):
+            return client.is_model_ready("demo-gpt2", client_timeout=5)
+
+    flags = ("--allow-grpc=true", "--grpc-port=8080", "--allow-http=false")
+    command = triton_command(plain_repository, *flags)
+    tensor = grpcclient.InferInput("text", [len(PROMPTS), 1], "BYTES")
+    tensor.set_data_from_numpy(np.array(PROMPTS, dtype=object).reshape(-1, 1))
+    with (
+        sandboxed("triton", command, plain_repository, ready=is_ready) as url,
+        connect(url) as client,
+    ):
+        result = client.infer("demo-gpt2", [tensor], parameters={"length": 6, "k": 1})
+        assert result.as_numpy("output").tolist() == [[text] for text in expected]
+        with pytest.raises(InferenceServerException, match="length"):
+            client.infer("demo-gpt2", [tensor], parameters={"lenght": 6})
+
+
+def test_an_export_answers_on_plain_triton(plain_repository, expected):
+    repository, prompts = plain_repository, PROMPTS
     command = triton_command(repository, "--http-port=8080")
     with sandboxed("triton", command, repository, ready="/v2/health/ready") as url:
 
