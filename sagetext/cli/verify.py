@@ -33,6 +33,9 @@ def verify(
     recorded_only: Annotated[
         bool, typer.Option("--recorded-only", help="Compare with the recorded replies alone.")
     ] = False,
+    encoding: Annotated[
+        str | None, typer.Option(help="The file's, such as cp1252, if not UTF-8 or UTF-16.")
+    ] = None,
     as_json: Json = False,
     url: Url = None,
     api_key: ApiKey = None,
@@ -65,7 +68,7 @@ def verify(
 
     plan = Plan(
         model=settings.model,
-        cases=read_cases(file) if file else None,
+        cases=read_cases(file, encoding) if file else None,
         classifies=settings.task == "text-classification",
         precision=settings.precision,
         persona=settings.persona,

@@ -144,7 +144,7 @@ def fill_prepared(
 
 
 def _return_freed_memory() -> None:
-    """glibc would keep it, at about the model's size, in a process that goes on to serve."""
+    """glibc keeps freed memory, about the model's size, which a server would then never use."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 

@@ -37,7 +37,8 @@ def read_config(folder: Path, *, generates: bool) -> dict[str, Any]:
             f"{folder} holds quantized weights. Use a save in fp32, fp16 or bf16, "
             'and precision = "fast" for speed.'
         )
-    # Other types keep an auto_map from before transformers took them in. These never needed one.
+    # Other types may keep an auto_map from before transformers supported them. These were always
+    # supported, so here an auto_map means that the model has custom code.
     if config["model_type"] in FAMILIES and "AutoModel" in str(config.get("auto_map")):
         raise own_code_error(folder)
     _check_sizes(path, config)

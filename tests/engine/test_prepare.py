@@ -165,7 +165,9 @@ def test_fast_refuses_a_model_that_it_damages_and_exact_does_not_draft_with_it(t
     with pytest.raises(SagetextError, match=r'damages this model.*Set precision = "exact"'):
         prepare_model(files, tmp_path / "out", precision="fast")
     exact = prepare_model(files, tmp_path / "out", precision="exact", progress=lines.append)
-    assert any(line.startswith("Drafting is off") for line in lines)
+    assert any(
+        line.startswith("Speculative decoding with the 8-bit layers is off") for line in lines
+    )
     assert_serves(exact.folder, files.folder)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sagetext.engine.requests import Precision
 from sagetext.host.extras import require_extra
-from sagetext.models.families import is_encoder_decoder, why_torch
+from sagetext.models.families import why_torch
 from sagetext.models.folder import ModelFiles
 
 _log = logging.getLogger(__name__)
@@ -18,10 +18,9 @@ def prepare_torch(files: ModelFiles, out: Path, *, precision: Precision) -> None
     require_extra("torch", f"A model with {reason}" if reason else "The torch runner")
     from sagetext.engine.torch.model import causal_config
 
-    if not is_encoder_decoder(files.config):
-        causal_config(files.folder)
+    causal_config(files.folder)
     if precision == "fast":
         _log.warning("On the torch runner, fast is half precision on a GPU, and fp32 on a CPU.")
     for path in files.weights:
-        # A link would follow the original when training overwrites it.
+        # A hard link would change too, if training later overwrote the original.
         shutil.copyfile(path, out / path.name)

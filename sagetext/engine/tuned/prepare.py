@@ -19,10 +19,10 @@ from sagetext.engine.tuned.writer import Graph, save
 from sagetext.models.folder import ModelFiles
 from sagetext.models.weights import Weights
 
-# Past either, `fast` is refused.
+# `fast` is refused if its top-1 agreement with fp32 is lower, or its perplexity ratio higher.
 _LEAST_AGREEMENT = 0.85
 _MOST_PERPLEXITY = 1.05
-# Below this, drafts would be refused too often to save time.
+# Below this agreement, speculative decoding would reject too many tokens to save time.
 _LEAST_DRAFT_AGREEMENT = 0.7
 # Longer shortlists take more time to score than a head of twice the size does.
 _WIDEST_4_BIT_MARGIN = 6
@@ -55,7 +55,7 @@ def prepare_tuned(
     widths = dict.fromkeys((*tapped, HIDDEN), len(table[0]))
     windows = sample_windows("calibration", tokenizer, model.context_length)
     statistics = probe.statistics(windows, widths)
-    # A binding keeps its outputs, so the same ones are read again.
+    # onnxruntime's IO binding keeps its list of outputs, so this run asks for the same ones.
     windows = sample_windows("held_out", tokenizer, model.context_length)
     reference = [values[HIDDEN] for values in probe.read(windows, widths)]
     del probe
@@ -85,7 +85,7 @@ def prepare_tuned(
         progress(str(quality))
         _remove(out / layout.FLOAT_GRAPH, float_body)
     elif quality.top1_agreement < _LEAST_DRAFT_AGREEMENT:
-        progress(f"Drafting is off for this model: {quality}")
+        progress(f"Speculative decoding with the 8-bit layers is off for this model: {quality}")
         _remove(out / layout.INT8_GRAPH, int8_body)
     return quality
 
