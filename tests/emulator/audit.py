@@ -65,6 +65,6 @@ class Audit(socketserver.UDPServer):
 @cache
 def _service_name(service_id):
     """boto3's name for a service, from an id such as `CloudWatch Logs`."""
-    known = botocore.session.Session().get_available_services()
+    known = {n.replace("-", ""): n for n in botocore.session.Session().get_available_services()}
     words = service_id.lower().split()
-    return next(name for name in ("-".join(words), "".join(words), words[-1]) if name in known)
+    return known.get("".join(words)) or known[words[-1]]

@@ -42,7 +42,7 @@ def test_the_trial_in_the_emulator(cloud, tmp_path, capsys):
     trial.run()
     said = capsys.readouterr().out
     assert said.index("Estimated cost") < said.index("held")
-    assert trial.results.keys() == ASSUMPTIONS.keys()
+    assert trial.results.keys() == ASSUMPTIONS.keys(), trial.report()
     # ministack neither streams nor takes a key from an authorizer.
     failed = {name for name, failure in trial.results.items() if failure}
     assert failed == {"bearer", "streaming"}, trial.report()

@@ -12,6 +12,7 @@ from datetime import timedelta
 import httpx
 
 from sagetext.catalog.prices import describe_cost
+from sagetext.cli.reporting import INCOMPLETE
 from sagetext.contract.sse import DONE, decode_events
 from tests.emulator.deployment import DOG_REQUEST
 
@@ -168,7 +169,9 @@ class Trial:
         command = [sys.executable, "-m", "sagetext", *words, *context, *self.place, "--json"]
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
         done = subprocess.run(command, cwd=self.folder, env=self.environment, **options)
-        assert done.returncode == 0, f"`sagetext {' '.join(words)}` failed"
+        # A status may be incomplete, as where the account will not give a price.
+        expected = (0, INCOMPLETE) if words[0] == "status" else (0,)
+        assert done.returncode in expected, f"`sagetext {' '.join(words)}` failed"
         return json.loads(done.stdout)
 
     @contextlib.contextmanager
