@@ -83,7 +83,7 @@ def test_the_real_cli_takes_dotted_keys_and_writes_the_same_bytes(tmp_path, synt
     assert "'canary_percent' is not a setting" in warning
     assert "feature flag" not in run.stderr
 
-    expected = synthesize(keys={"default": {}, "bob": {"daily_quota": 5}})
+    expected = synthesize(keys="{default = {}, bob = {daily_quota = 5}}")
     written = sorted(tmp_path.glob("*.template.json"))
     stacks = ("Api", "Endpoint", "Image", "Teardown")
     assert [path.name for path in written] == [f"demo-gpt2-{s}.template.json" for s in stacks]
