@@ -4,6 +4,7 @@ from aws_cdk import CfnOutput
 
 from sagetext.app.outdated import mark_configured
 from sagetext.app.stack import BaseStack
+from sagetext.infra.batch import BatchJobs
 from sagetext.infra.image import Handler, ModelImage
 from sagetext.infra.logs import encrypt_log_groups
 from sagetext.models.source import parse_optional_source
@@ -11,7 +12,7 @@ from sagetext.settings import Settings
 
 
 def add_image(stack: BaseStack, settings: Settings) -> ModelImage:
-    """Adds the repository, and the build of our server with the model inside."""
+    """Adds the build of our server with the model inside, and what batch jobs need to run it."""
     mark_configured(stack)
     image = ModelImage(
         stack,
@@ -30,6 +31,7 @@ def add_image(stack: BaseStack, settings: Settings) -> ModelImage:
         encryption_key=stack.encryption_key,
         log_retention=stack.log_retention,
     )
+    BatchJobs(stack, "Batch", name=settings.name, image=image, encryption_key=stack.encryption_key)
     encrypt_log_groups(stack, stack.encryption_key)
     CfnOutput(
         stack,

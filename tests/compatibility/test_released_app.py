@@ -65,7 +65,11 @@ def run(released_app, new_app, monkeypatch):
 
 
 def logical_ids(result):
-    return {name: set(template["Resources"]) for name, template in result.templates.items()}
+    """Without the bucket and role for batch jobs, which only an upgraded image stack has."""
+    return {
+        name: {each for each in template["Resources"] if not each.startswith("Batch")}
+        for name, template in result.templates.items()
+    }
 
 
 def edit(folder, *names):
