@@ -18,7 +18,7 @@ from benchmarks.engine.models import GPT2
 from benchmarks.processes import PeakMemory, Running, listening, server_behind
 from sagetext.measure.prompts import distinct_prompts
 
-# Sampled, because greedy GPT-2 repeats itself, which flatters an engine that drafts.
+# Sampled, because greedy GPT-2 repeats itself, which prompt lookup speeds up.
 _WORK = workloads.SAMPLED
 _HOP_CALLS = 30
 

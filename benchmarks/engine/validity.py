@@ -14,7 +14,7 @@ from benchmarks.engine.models import GPT2, SMOLLM2, json_prompt, prepared
 from benchmarks.engine.schemas import SCHEMAS, Schema
 from sagetext.engine.engine import Completion, Engine
 from sagetext.engine.grammar import Constraint
-from sagetext.engine.requests import GenerationRequest, Sampling
+from sagetext.engine.requests import EngineOptions, GenerationRequest, Sampling
 
 
 def verdicts(
@@ -51,7 +51,7 @@ def benchmark(
     for model in (GPT2, SMOLLM2):
         counts: Counter[str] = Counter()
         schemas = list(SCHEMAS.values())[:replies]
-        with closing(Engine.load(prepared(model, "exact"))) as engine:
+        with closing(Engine.load(prepared(model, "exact"), EngineOptions(spin=False))) as engine:
             for n, schema in enumerate(tqdm(schemas, desc=model)):
                 share = len(range(n, replies, len(schemas)))
                 prompt = json_prompt(model, schema)

@@ -4,19 +4,17 @@ import atexit
 import logging
 import queue
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from tokenizers import Tokenizer
 
-from sagetext.contract.errors import SagetextError
 from sagetext.engine.grammar import Constraint
 from sagetext.engine.job import Job, Listener
 from sagetext.engine.limits import ModelInfo, checked
-from sagetext.engine.prepared import TOKENIZER, PreparedModel
+from sagetext.engine.loading import load_parts
 from sagetext.engine.requests import (
     Delta,
     EngineError,
@@ -30,8 +28,6 @@ from sagetext.engine.runner import Runner
 from sagetext.engine.scheduler import EngineStats, Scheduler
 from sagetext.engine.sequence import Continuation, LoadedModel
 from sagetext.engine.speculation import Speculator
-from sagetext.models.families import is_encoder_decoder
-from sagetext.models.layout import CONFIG, read_json
 
 if TYPE_CHECKING:
     from sagetext.engine.grammar.compiler import Compiler
@@ -83,26 +79,7 @@ class Engine:
     @classmethod
     def load(cls, folder: Path, options: EngineOptions | None = None) -> Self:
         options = options or EngineOptions()
-        model = PreparedModel.open(folder)
-        with _naming_the_fix(folder):
-            tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
-        decoder_start_id = _decoder_start_id(model)
-        runner, speculator = _load_runner(model, options)
-        context = runner.context_length
-        info = ModelInfo(
-            folder=folder,
-            weights=model.weights,
-            precision=model.precision,
-            context_length=context,
-            vocab_size=model.vocab_size,
-            eos_ids=frozenset(model.eos_ids),
-            bos_id=model.bos_id,
-            dialogue=model.dialogue,
-            max_prompt_tokens=min(options.max_prompt_tokens or context, context),
-            max_new_tokens=min(options.max_new_tokens or context, context),
-            encoder_decoder=decoder_start_id is not None,
-            decoder_start_id=decoder_start_id or 0,
-        )
+        runner, tokenizer, info, speculator = load_parts(folder, options)
         return cls(runner, tokenizer, info, options, speculator)
 
     @property
@@ -219,52 +196,3 @@ class Engine:
         with self._changed:
             self._changed.wait_for(lambda: not self._open or scheduler.running or scheduler.waiting)
             return self._open
-
-
-@contextmanager
-def _naming_the_fix(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except SagetextError:
-        raise
-    # The errors of onnxruntime and of tokenizers have no common class of their own.
-    except Exception as error:
-        raise SagetextError(
-            f"The prepared model in {folder} cannot be loaded: {error}. "
-            "Remove the folder and prepare the model again."
-        ) from error
-
-
-def _decoder_start_id(model: PreparedModel) -> int | None:
-    """The token that an encoder-decoder's reply starts from, found as transformers finds it."""
-    config = read_json(model.folder / CONFIG)
-    if not is_encoder_decoder(config):
-        return None
-    generation = read_json(model.folder / "generation_config.json")
-    for key in ("decoder_start_token_id", "bos_token_id"):
-        for saved in (generation, config):
-            if isinstance(token := saved.get(key), int) and 0 <= token < model.vocab_size:
-                return token
-    raise SagetextError(
-        "This encoder-decoder does not say which token starts a reply. Set decoder_start_token_id "
-        "in the model's config.json, and prepare it again."
-    )
-
-
-def _load_runner(model: PreparedModel, options: EngineOptions) -> tuple[Runner, Speculator | None]:
-    """Each runner's libraries are imported only for a model that needs them."""
-    if model.runner == "torch":
-        from sagetext.engine.torch.runner import load_torch_runner
-
-        return load_torch_runner(model.folder, model.precision, options), None
-    if options.device != "cpu":
-        raise SagetextError(
-            f"{model.folder} was prepared for a CPU, but this instance type has a GPU. "
-            "Prepare the model again for this instance type."
-        )
-    from sagetext.engine.tuned.runner import TunedRunner
-
-    with _naming_the_fix(model.folder):
-        runner = TunedRunner(model.folder, model.precision, options)
-    agreement = model.quality.top1_agreement if model.quality else 1.0
-    return runner, Speculator(runner.row_cost, runner if runner.drafts else None, agreement)

@@ -11,7 +11,7 @@ _log = logging.getLogger(__name__)
 
 
 class Job:
-    """Ends with exactly one None or one error, unless it is cancelled: then it falls silent."""
+    """Its last event is None or an error. Once it is cancelled, it sends no more events."""
 
     def __init__(self, listener: Listener, sequences: int) -> None:
         self.over = False

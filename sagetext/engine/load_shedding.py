@@ -1,4 +1,4 @@
-"""Foresees which queued sequences would miss their deadlines, from how a full batch has been going.
+"""Load shedding: predicts from recent speed which queued sequences would miss their deadlines.
 
 The queue's length cannot tell: the same queue is seconds of work on one instance, and minutes on a
 burstable one that has spent its credits.
@@ -18,25 +18,25 @@ _CAUTION = 1.5
 
 @dataclass
 class _Ratio:
-    """Of two sums, in which old terms fade."""
+    """The ratio of two exponentially decaying sums."""
 
-    memory: float
+    decay: float
     top: float = 0.0
     bottom: float = 0.0
 
     def add(self, top: float, bottom: float) -> None:
-        self.top = self.top * self.memory + top
-        self.bottom = self.bottom * self.memory + bottom
+        self.top = self.top * self.decay + top
+        self.bottom = self.bottom * self.decay + bottom
 
 
 class LoadShedder:
     def __init__(self) -> None:
-        self._seconds_a_token = _Ratio(memory=0.99)
-        # Callers often allow far more tokens than the model goes on for.
-        self._share_used = _Ratio(memory=0.95)
+        self._seconds_a_token = _Ratio(decay=0.99)
+        # Callers often allow far more tokens than the model generates.
+        self._share_used = _Ratio(decay=0.95)
 
     def stepped(self, seconds: float, tokens_each: float) -> None:
-        """A step of a full batch."""
+        """Records one step of a full batch."""
         self._seconds_a_token.add(seconds, tokens_each)
 
     def finished(self, sequence: Continuation) -> None:

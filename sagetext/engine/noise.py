@@ -1,8 +1,8 @@
 """The randomness behind sampling, as a pure function of (seed, sequence, position, token).
 
-A token is drawn by adding Gumbel noise to the scores and taking the largest. No generator's state
-advances, so a seed gives one text whatever else is in the batch, whichever tokens were shortlisted
-and however often a position is drafted and redone.
+This is the Gumbel-max trick: add Gumbel noise to the scores, and take the largest. No generator's
+state advances, so a seed gives one text whatever else is in the batch, whichever tokens were
+shortlisted, and however often speculative decoding redoes a position.
 """
 
 import hashlib

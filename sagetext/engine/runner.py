@@ -66,7 +66,7 @@ class WholeLogits:
 
 
 class Runner(Protocol):
-    """Holds the weights and a cache of `slots` sequences. Only the engine's thread calls it."""
+    """Holds the weights and a KV cache of `slots` sequences. Only the engine's thread calls it."""
 
     @property
     def slots(self) -> int: ...
@@ -93,7 +93,7 @@ class Runner(Protocol):
 
 
 class DraftModel(Protocol):
-    """A cheaper copy of a runner's model that shares its cache. A runner need not have one."""
+    """For speculative decoding: a cheaper copy of the model, which shares the runner's cache."""
 
     def draft(self, piece: Piece) -> Logits:
         """As `run`, for one token. The runner's next piece overwrites what this caches."""

@@ -1,4 +1,4 @@
-"""Continuous batching: a step is drop, admit, run, advance."""
+"""Continuous batching: each step drops ended sequences, admits queued ones and runs the model."""
 
 import logging
 import operator
@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class EngineStats:
-    """The first three are sequences, now. The rest are totals since the start."""
+    """The first three count sequences at this moment. The rest are totals since the start."""
 
     slots: int = 0
     queued: int = 0
@@ -38,7 +38,7 @@ class EngineStats:
 
 
 class Scheduler:
-    """Belongs to the engine's thread, but for `waiting`, which others may append to."""
+    """Only the engine's thread uses it, except that other threads may append to `waiting`."""
 
     def __init__(self, runner: Runner, precision: Precision, speculator: Speculator | None) -> None:
         self.waiting: deque[Continuation] = deque()
@@ -72,7 +72,7 @@ class Scheduler:
             sequence.report()
 
     def _shed(self, seconds: float, tokens: int) -> None:
-        """Turns away now, while its caller can still try elsewhere, what would time out later."""
+        """Refuses queued jobs that would time out, while their callers can still go elsewhere."""
         self._shedder.stepped(seconds, tokens / len(self.running))
         for sequence in self._shedder.too_late(self.running, self.waiting.copy(), time.monotonic()):
             sequence.job.end(QueueFullError("The queue is too long to answer by the deadline."))
@@ -166,7 +166,7 @@ class Scheduler:
         self.totals.generated_tokens += len(sequence.tokens) - before
 
     def _recover(self, error: Exception) -> None:
-        """Fails the batch, then tries one token, to tell a passing fault from a dead runner."""
+        """Fails the batch, then tries one token, to tell a transient fault from a dead runner."""
         failed, self.running = self.running, []
         try:
             for sequence in failed:

@@ -56,8 +56,8 @@ class Slots:
         self, sequence: Continuation, running: Iterable[Continuation]
     ) -> Iterator[tuple[int, Ids]]:
         if self._precision == "fast" and sequence.request.sampling.seed is not None:
-            # Few bits magnify any change in the order of sums, and a seed must give the same text
-            # the second time. So it takes only what its own request computed.
+            # 8-bit rounding magnifies any change in the order of sums, and a seed must give the
+            # same text each time. So it reuses only what its own request computed.
             running = [other for other in running if other.request is sequence.request]
         else:
             yield from self._free.items()

@@ -1,4 +1,6 @@
-"""Guesses the next tokens, for the runner to check in one pass.
+"""Speculative decoding: guesses the next tokens, for the runner to verify in one pass.
+
+Guesses come from prompt lookup, and from a draft model: the same layers in 8 bits.
 
 A step for a few sequences spends its time reading weights, so checking a dozen tokens costs far
 less than making them one by one. The guesses decide only how far a step gets, never what the text
@@ -16,16 +18,19 @@ from sagetext.engine.requests import EngineError
 from sagetext.engine.runner import DraftModel
 from sagetext.engine.sequence import Continuation
 
-# In one step, over all sequences, so that no caller waits long for others' guesses.
+# The limit for one step, over all sequences, so that no caller waits long for others' guesses.
 MOST_DRAFTS = 23
 # With the token that the model draws itself, a piece of a stream then holds at most four.
 _MOST_STREAMED_DRAFTS = 3
+# The assumed cost of one draft token, until enough of them have been timed.
 _UNTIMED_DRAFT_COST = 0.45
 _TIMINGS_NEEDED = 32
-# A sequence starts as if this many of the drafter's tokens had been checked, and one refused.
+# A sequence's acceptance rate starts as if one of this many draft tokens had been rejected.
 _PRIOR_DRAFTS = 200.0
-_MEMORY = 0.8
-# The drafter's errors reach about this many times the share of its choices that they change.
+# The weight that earlier steps keep in the acceptance rate, at each new step.
+_DECAY = 0.8
+# The draft model's error in a logit is about this many times its rate of disagreement.
+# A token that leads the runner-up by less than that error is a close call.
 _CLOSE_CALL = 3.0
 
 _log = logging.getLogger(__name__)
@@ -33,12 +38,12 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class _Record:
-    """One sequence's drafts: those being checked, and how earlier ones fared."""
+    """One sequence's guesses that are being verified, and its acceptance rate so far."""
 
     lookup: PromptLookup
     drafted: list[int] = field(default_factory=list)
     looked_up: list[Guess] = field(default_factory=list)
-    # The drafts that the drafter was sure of, which alone count for or against it.
+    # How many draft tokens were not close calls. Only those count in the acceptance rate.
     confident: int = 0
     checked: float = _PRIOR_DRAFTS
     refused: float = 1.0
@@ -46,8 +51,8 @@ class _Record:
     def learn(self, accepted: int) -> None:
         if self.confident:
             refused = accepted < self.confident
-            self.checked = self.checked * _MEMORY + min(accepted, self.confident) + refused
-            self.refused = self.refused * _MEMORY + refused
+            self.checked = self.checked * _DECAY + min(accepted, self.confident) + refused
+            self.refused = self.refused * _DECAY + refused
         if accepted >= len(self.drafted):
             self.lookup.learn(self.looked_up, accepted - len(self.drafted))
         self.drafted, self.looked_up, self.confident = [], [], 0
@@ -70,7 +75,7 @@ class Speculator:
     def __init__(
         self, row_cost: float, drafter: DraftModel | None = None, agreement: float = 1.0
     ) -> None:
-        """`agreement` is how often the drafter chooses the runner's token."""
+        """`agreement` is how often the draft model chooses the runner's token."""
         self._row_cost = row_cost
         self._drafter = drafter
         self._close_call = _CLOSE_CALL * (1 - agreement)
@@ -80,7 +85,7 @@ class Speculator:
     def propose(
         self, sequences: Sequence[Continuation], interrupted: Callable[[], bool]
     ) -> dict[Continuation, list[int]]:
-        """Every sequence may repeat itself. The drafter pays only for one that runs alone."""
+        """Prompt lookup serves every sequence. The draft model saves time only for a lone one."""
         records = {sequence: self._record(sequence) for sequence in sequences}
         if self._drafter and len(sequences) == 1:
             try:
@@ -89,7 +94,7 @@ class Speculator:
                 # The sequence's own grammar failed, which the check of its tokens will report.
                 pass
             except Exception:
-                _log.exception("The drafter failed. Texts are the same without it, but slower.")
+                _log.exception("The draft model failed. Texts are the same without it, but slower.")
                 self._drafter = None
         if not any(record.drafted for record in records.values()):
             guesses = [
@@ -128,7 +133,7 @@ class Speculator:
             (looked_up,) = self._worthwhile(
                 [record.lookup.guess(tokens, most - len(record.drafted))]
             )
-            if sum(guess.chance for guess in looked_up) * timings.draft_cost >= 1:
+            if sum(guess.probability for guess in looked_up) * timings.draft_cost >= 1:
                 record.looked_up = looked_up
                 return
             started = time.perf_counter()
@@ -138,22 +143,23 @@ class Speculator:
             token, lead = sequence.sampler.decide(logits, tokens)
             tokens.append(token)
             record.drafted.append(token)
-            # Whatever followed a close call would be wasted too often.
+            # A close call is often rejected, and every draft token after it would be wasted.
             if lead < self._close_call or token in sequence.endings:
                 return
             record.confident += 1
 
     def _worthwhile(self, guesses: Sequence[list[Guess]]) -> list[list[Guess]]:
-        """Keeps the likeliest guesses, for as long as each one raises the tokens for the time."""
+        """Keeps the likeliest guesses, for as long as each raises the expected tokens a second."""
         tokens, cost = float(len(guesses)), 1 + self._row_cost * len(guesses)
         counts = [0] * len(guesses)
         ranked = sorted(
-            ((guess.chance, n) for n, each in enumerate(guesses) for guess in each), reverse=True
+            ((guess.probability, n) for n, each in enumerate(guesses) for guess in each),
+            reverse=True,
         )
-        for chance, n in ranked[:MOST_DRAFTS]:
-            if chance / self._row_cost <= tokens / cost:
+        for probability, n in ranked[:MOST_DRAFTS]:
+            if probability / self._row_cost <= tokens / cost:
                 break
-            tokens, cost = tokens + chance, cost + self._row_cost
+            tokens, cost = tokens + probability, cost + self._row_cost
             counts[n] += 1
         return [each[:count] for each, count in zip(guesses, counts, strict=True)]
 
@@ -164,7 +170,7 @@ def _most_guesses(sequence: Continuation) -> int:
 
 
 def best_length(acceptance: float, draft_cost: float, row_cost: float) -> int:
-    """The number of drafts that gives the most tokens for the time: 0 where drafting is a loss."""
+    """The number of draft tokens that gives the most tokens a second, which may be 0."""
     speeds, tokens = [], 0.0
     for count in range(MOST_DRAFTS + 1):
         tokens += acceptance**count

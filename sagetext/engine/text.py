@@ -1,4 +1,4 @@
-"""Turns tokens into text as they arrive, never giving out what it might have to take back."""
+"""Incremental detokenization: gives out only text that later tokens cannot change."""
 
 from collections.abc import Sequence
 

@@ -51,7 +51,7 @@ def search(
 
 
 def best(trials: Sequence[Trial], latency_ms: float) -> Trial | None:
-    """The most modest choice that comes close to the fastest one within the bound."""
+    """The least demanding choice that comes close to the fastest one within the bound."""
     passed = [trial for trial in trials if trial.meets(latency_ms)]
     most = max((trial.level.tokens_per_second for trial in passed), default=0)
     close = [trial for trial in passed if trial.level.tokens_per_second * _WORTHWHILE_GAIN >= most]

@@ -17,7 +17,7 @@ from sagetext.engine.tuned.writer import Graph
 
 HIDDEN = "hidden"
 
-# From position_ids to k_norm_weight.
+# The attention operator's optional inputs, from position_ids to k_norm_weight.
 _UNUSED_ATTENTION_INPUTS = ("",) * 7
 _Operator = tuple[str, dict[str, float]]
 _TANH_GELU: _Operator = ("FastGelu", {})
@@ -81,7 +81,7 @@ class _Builder:
         by_slot = self._attention(n, layer, graph.add("Gather", qkv, "lanes"))
         attended = graph.add("GatherND", by_slot, "rows")
         if n == self._model.layers - 1:
-            # No later layer attends to the rest.
+            # After the last attention, only the positions whose logits are wanted matter.
             attended = graph.add("Gather", attended, "wanted")
             self._residual = graph.add("Gather", self._residual, "wanted")
         self._add_to_residual(self._linear(attended, layer.attention_out))

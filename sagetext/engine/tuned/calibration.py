@@ -23,7 +23,7 @@ _WINDOW = 256
 _MOST_TOKENS = 1280
 _MARGINS = (3, 4, 6, 8, 12, 16, 24, 32)
 _CHECKED_TOP_K = (1, 8, 50, 200)
-# The worst rank seen may use this much of a shortlist. The rest is for text that is worse still.
+# The worst rank on the sample text may fill this share of a shortlist. The rest is a safety margin.
 _HEADROOM = 0.7
 
 

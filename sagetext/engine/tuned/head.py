@@ -7,27 +7,29 @@ import numpy as np
 from sagetext.engine.runner import Floats
 from sagetext.engine.tuned.architecture import Linear
 from sagetext.engine.tuned.body import HIDDEN
-from sagetext.engine.tuned.quantize import Statistics, absorbing, add_quantized, balance
+from sagetext.engine.tuned.quantize import Statistics, absorbing, add_quantized, smoothing_scales
 from sagetext.engine.tuned.writer import Graph, save
 
 
 def build_estimate(table: Floats, seen: Statistics, data: Path, *, bits: int) -> Graph:
-    """Estimates the logits themselves, offset and all: a repetition penalty depends on the sign."""
+    """Keeps the offset that all logits share, since a repetition penalty depends on their sign."""
     # What all the rows share says nothing about their order, and would use up the bits.
     common = table.mean(axis=0, dtype=np.float64).astype(np.float32)
     weight = (table - common).T
-    divisor = balance(np.sqrt(seen.variance), weight)
+    divisor = smoothing_scales(np.sqrt(seen.variance), weight)
     graph = Graph(data, outputs=["estimate"])
     centred = graph.add("Sub", HIDDEN, graph.constant(seen.mean))
-    even = graph.add("Div", centred, graph.constant(divisor))
-    scores = add_quantized(graph, even, absorbing(Linear(weight), seen.mean, divisor), bits=bits)
+    smoothed = graph.add("Div", centred, graph.constant(divisor))
+    scores = add_quantized(
+        graph, smoothed, absorbing(Linear(weight), seen.mean, divisor), bits=bits
+    )
     offset = graph.add("MatMul", HIDDEN, graph.constant(common[:, None]))
     graph.add("Add", scores, offset, outputs=("estimate",))
     return graph
 
 
 def save_alone(estimate: Graph, path: Path) -> None:
-    """With hidden states as its input, in place of a body."""
+    """Saves the head as a graph of its own, whose input is the hidden states."""
     body = Graph(path)
     body.input(HIDDEN, np.float32, "rows", "width")
     save(path, body, estimate)

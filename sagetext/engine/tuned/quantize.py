@@ -1,4 +1,4 @@
-"""Rounds weights to 8 or 4 bits, after evening out the inputs that they will meet.
+"""Rounds weights to 8 or 4 bits, after smoothing the activations as SmoothQuant does.
 
 A few channels of a transformer's activations are tens of times larger than the rest, and would set
 the scale of every block that they fall in. Each channel is centred and rescaled, and the inverse
@@ -17,14 +17,14 @@ from sagetext.engine.tuned.writer import Graph
 _BLOCKS = {8: (32,), 4: (128, 64, 32)}
 # Output channels rounded at once, which bounds the memory for a large head.
 _CHUNK = 4096
-# Position 0 is like no other, and every token attends to it. Giving it no say in the scales
-# doubles GPT-2's error.
+# Position 0 is an attention sink: its activations are outliers, and every token attends to it.
+# Leaving it out of the scales doubles GPT-2's error.
 _FIRST_WEIGHT = 0.3
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """Of each channel of an activation. The mean and the variance leave out position 0."""
+    """For each channel of an activation. The mean and the variance leave out position 0."""
 
     mean: Floats
     variance: Floats
@@ -36,22 +36,22 @@ class Statistics:
         return np.sqrt(self.variance + (self.mean - centre) ** 2 + first)
 
 
-def balance(activation_spread: Floats, *weights: Floats) -> Floats:
-    """What to divide each input channel by, to share its range evenly with the weights."""
+def smoothing_scales(activation_spread: Floats, *weights: Floats) -> Floats:
+    """SmoothQuant's divisor for each input channel, which moves half its range to the weights."""
     squares = sum(np.einsum("io,io->i", weight, weight) for weight in weights)
     ratio = _floored(activation_spread) / _floored(np.sqrt(squares))
     return np.asarray(np.sqrt(ratio / np.median(ratio)), np.float32)
 
 
 def smoothed(layer: Layer, attention_input: Statistics, mlp_input: Statistics) -> Layer:
-    """The same function, with inputs that are kinder to rounding."""
+    """An equivalent layer whose activations lose less to quantization."""
     attention_norm, (qkv,) = _after_norm(layer.attention_norm, (layer.qkv,), attention_input)
     mlp_norm, mlp_in = _after_norm(layer.mlp_norm, layer.mlp_in, mlp_input)
     return replace(layer, attention_norm=attention_norm, qkv=qkv, mlp_norm=mlp_norm, mlp_in=mlp_in)
 
 
 def absorbing(linear: Linear, centre: Floats | None, divisor: Floats) -> Linear:
-    """The layer that gives the same from (input - centre) / divisor."""
+    """The layer that gives the same output when its input is (input - centre) / divisor."""
     bias = linear.bias
     if centre is not None:
         bias = centre @ linear.weight + (0 if bias is None else bias)
@@ -94,12 +94,14 @@ def _after_norm(
 ) -> tuple[Norm, tuple[Linear, ...]]:
     # An RMSNorm has no shift to hold a centre.
     centre = None if norm.shift is None else seen.mean
-    divisor = balance(seen.spread(centred=centre is not None), *(each.weight for each in linears))
+    divisor = smoothing_scales(
+        seen.spread(centred=centre is not None), *(each.weight for each in linears)
+    )
     shift = None if norm.shift is None else (norm.shift - seen.mean) / divisor
     absorbed = tuple(absorbing(linear, centre, divisor) for linear in linears)
     return Norm(norm.scale / divisor, shift), absorbed
 
 
 def _floored(spread: Floats) -> Floats:
-    """A channel that calibration found silent may not be so on other text."""
+    """A channel that was near zero in calibration may not be on other text."""
     return np.maximum(spread, max(float(np.median(spread)) / 100, 1e-12))

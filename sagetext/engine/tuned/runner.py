@@ -1,4 +1,4 @@
-"""The runner of the tuned path."""
+"""The tuned runner: onnxruntime graphs on a CPU, with a shortlist head and a draft model."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ from sagetext.engine.tuned.session import Body, Tables, open_session, passes
 _ROW_COSTS = {"exact": 0.1, "fast": 0.22}
 # A draft of the whole distribution has true scores for this many tokens and estimates the rest.
 _DRAFT_SHORTLIST = 256
-# How long the rest of the loading stands back for a first request.
+# How long the rest of the loading waits, so that a first request can go ahead of it.
 _FIRST_REQUEST_SECONDS = 1.0
 
 
@@ -61,7 +61,7 @@ class TunedRunner:
         self._finisher.start()
 
     def _finish_loading(self, body: Callable[[str], Body]) -> None:
-        """What a first token does not need, so that a request that is waiting gets that first."""
+        """Loads what a first token does not need, in the background, for a faster cold start."""
         self._has_run.wait(_FIRST_REQUEST_SECONDS)
         if self.drafts and not self._closed.is_set():
             try:

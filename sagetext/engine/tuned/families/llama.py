@@ -71,7 +71,7 @@ def _frequencies(config: Config, head_size: int, context: int) -> Floats:
         case "linear":
             scaled = plain / rope["factor"]
         case "llama3":
-            # Slow rotations are slowed further, quick ones are kept, and those between are blended.
+            # Llama 3's RoPE scaling lowers low frequencies, keeps high ones, and blends the rest.
             turns = rope.get("original_max_position_embeddings", context) * plain / (2 * np.pi)
             low, high = rope["low_freq_factor"], rope["high_freq_factor"]
             kept = ((turns - low) / (high - low)).clip(0, 1)

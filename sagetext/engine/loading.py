@@ -1,0 +1,93 @@
+"""Opens a prepared folder with the runner that it was prepared for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from sagetext.contract.errors import SagetextError
+from sagetext.engine.limits import ModelInfo
+from sagetext.engine.prepared import TOKENIZER, PreparedModel
+from sagetext.engine.requests import (
+    EngineOptions,
+)
+from sagetext.engine.runner import Runner
+from sagetext.engine.speculation import Speculator
+from sagetext.models.families import is_encoder_decoder
+from sagetext.models.layout import CONFIG, read_json
+
+
+def load_parts(
+    folder: Path, options: EngineOptions
+) -> tuple[Runner, Tokenizer, ModelInfo, Speculator | None]:
+    model = PreparedModel.open(folder)
+    with _naming_the_fix(folder):
+        tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
+    decoder_start_id = _decoder_start_id(model)
+    runner, speculator = _load_runner(model, options)
+    context = runner.context_length
+    info = ModelInfo(
+        folder=folder,
+        weights=model.weights,
+        precision=model.precision,
+        context_length=context,
+        vocab_size=model.vocab_size,
+        eos_ids=frozenset(model.eos_ids),
+        bos_id=model.bos_id,
+        dialogue=model.dialogue,
+        max_prompt_tokens=min(options.max_prompt_tokens or context, context),
+        max_new_tokens=min(options.max_new_tokens or context, context),
+        encoder_decoder=decoder_start_id is not None,
+        decoder_start_id=decoder_start_id or 0,
+    )
+    return runner, tokenizer, info, speculator
+
+
+@contextmanager
+def _naming_the_fix(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except SagetextError:
+        raise
+    # The errors of onnxruntime and of tokenizers have no common class of their own.
+    except Exception as error:
+        raise SagetextError(
+            f"The prepared model in {folder} cannot be loaded: {error}. "
+            "Remove the folder and prepare the model again."
+        ) from error
+
+
+def _decoder_start_id(model: PreparedModel) -> int | None:
+    """The token that an encoder-decoder's reply starts from, found as transformers finds it."""
+    config = read_json(model.folder / CONFIG)
+    if not is_encoder_decoder(config):
+        return None
+    generation = read_json(model.folder / "generation_config.json")
+    for key in ("decoder_start_token_id", "bos_token_id"):
+        for saved in (generation, config):
+            if isinstance(token := saved.get(key), int) and 0 <= token < model.vocab_size:
+                return token
+    raise SagetextError(
+        "This encoder-decoder does not say which token starts a reply. Set decoder_start_token_id "
+        "in the model's config.json, and prepare it again."
+    )
+
+
+def _load_runner(model: PreparedModel, options: EngineOptions) -> tuple[Runner, Speculator | None]:
+    """Each runner's libraries are imported only for a model that needs them."""
+    if model.runner == "torch":
+        from sagetext.engine.torch.runner import load_torch_runner
+
+        return load_torch_runner(model.folder, model.precision, options), None
+    if options.device != "cpu":
+        raise SagetextError(
+            f"{model.folder} was prepared for a CPU, but this instance type has a GPU. "
+            "Prepare the model again for this instance type."
+        )
+    from sagetext.engine.tuned.runner import TunedRunner
+
+    with _naming_the_fix(model.folder):
+        runner = TunedRunner(model.folder, model.precision, options)
+    agreement = model.quality.top1_agreement if model.quality else 1.0
+    return runner, Speculator(runner.row_cost, runner if runner.drafts else None, agreement)
