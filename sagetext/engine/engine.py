@@ -58,7 +58,7 @@ class Engine:
         tokenizer: Tokenizer,
         info: ModelInfo,
         options: EngineOptions,
-        speculator: Speculator | None = None,
+        drafting: Speculator | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.info = info
@@ -66,7 +66,7 @@ class Engine:
         self._model = LoadedModel(info, tokenizer, unused_ids)
         self._compiler: Compiler | None = None
         self._runner = runner
-        self._scheduler = Scheduler(runner, info.precision, speculator)
+        self._scheduler = Scheduler(runner, info.precision, drafting)
         default_queue = _QUEUED_BATCHES * runner.slots
         self._max_queue = default_queue if options.max_queue is None else options.max_queue
         self._changed = threading.Condition()

@@ -88,6 +88,7 @@ def test_replies_fit_their_schemas_or_say_that_they_were_cut(engine):
     [
         (Constraint.regex(r"\d{2}/[a-c]+é"), r"[0-9]{2}/[a-c]+é"),
         (Constraint.choices(["yes", "yes!", 'a "b"\n', "🦙", ""]), r'yes!?|a "b"\n|🦙|'),
+        (Constraint.choices(["a<|endoftext|>b"]), r"a<\|endoftext\|>b"),
         (Constraint.grammar('start: "(" start ")" | "x"'), r"x|\(+x\)+"),
         (Constraint.grammar('root ::= item ("," item)?\nitem ::= [0-9]'), r"\d(,\d)?"),
         (Constraint.grammar(f"start: {lark_text('a=')} {lark_json(BOOLEAN)}"), "a=(true|false)"),
@@ -260,6 +261,10 @@ def nested(depth):
         ({"type": "string", "format": "colour"}, "format: colour"),
         ({"type": "string", "pattern": "(?=a)"}, "look-around"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
+        (
+            {"type": "object", "properties": {f"k{n}": {} for n in range(600)}},
+            "too many .* optional parts",
+        ),
         ({"properties": []}, "'properties'"),
         ({"items": 3}, "'#/items' must be an object"),
         ({"const": "\ud800"}, "surrogate"),

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
+from numpy.typing import NDArray
 
 from sagetext.engine.grammar.constraint import Kind
 from sagetext.engine.grammar.vocabulary import Vocabulary
@@ -129,8 +130,7 @@ class GrammarRule:
         end = self._vocabulary.end_id
         bits = np.unpackbits(packed, count=max(end + 1, self._vocab_size), bitorder="little")
         complete, bits[end] = bool(bits[end]), 0
-        # llguidance offers the unknown token for forced text that no token can write.
-        bits[self._vocabulary.unknown_ids] = 0
+        self._spell_out_forced_text(bits)
         mask = bits[: self._vocab_size].view(np.bool_)
         if complete:
             mask[self._endings] = True
@@ -140,6 +140,19 @@ class GrammarRule:
         if not mask.any():
             raise refusal(self._kind, "This model has no token for what must come next")
         return mask
+
+    def _spell_out_forced_text(self, bits: NDArray[np.uint8]) -> None:
+        """Replaces a special token that the grammar never named by the first byte of the text.
+
+        llguidance tokenizes forced text. That gives a special token if the text spells one, and
+        the unknown token if nothing can write it.
+        """
+        special, matcher = self._vocabulary.special_ids, self._matcher
+        offered = special[bits[special].nonzero()].tolist()
+        if len(offered) == 1 and not matcher.validate_tokens(offered):
+            bits[offered] = 0
+            first = self._vocabulary.tokenizer.tokenize_bytes(matcher.compute_ff_bytes()[:1])[:1]
+            bits[first] = matcher.validate_tokens(first)
 
     def _spend(self, seconds: float) -> None:
         left = min(self._seconds_left + MASK_SECONDS_EACH, MASK_BURST_SECONDS)
@@ -159,5 +172,8 @@ def refusal(kind: Kind, error: str) -> InvalidRequestError:
         lines = re.sub(r"^(at )?\d+\(\d+\): (failed to compile JSON schema: )?", "", lines)
     if "coerce_one_of" in lines:
         lines = "The branches of its 'oneOf' may overlap. Use 'anyOf'"
+    elif re.search(r"fuel|Current row has|[Tt]oo many (items|states|expr)", lines):
+        lines = "It has too many alternatives or optional parts at one place. Make it simpler"
+    lines = lines.replace("<non-verbose/>", "")
     cause = " ".join(lines.split())[:300].rstrip(".")
     return InvalidRequestError(f"The {kind} cannot be enforced. {cause[:1].upper()}{cause[1:]}.")

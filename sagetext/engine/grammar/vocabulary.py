@@ -3,6 +3,7 @@
 import json
 
 import llguidance
+import numpy as np
 from tokenizers import Tokenizer
 
 from sagetext.engine.requests import InvalidRequestError
@@ -39,9 +40,7 @@ class Vocabulary:
             for id_, token in added.items()
             if self.tokenizer.is_special_token(id_)
         }
-        model = saved["model"]
-        unknown = model.get("unk_id", tokenizer.token_to_id(model.get("unk_token") or ""))
-        self.unknown_ids: list[int] = [] if unknown is None else [unknown]
+        self.special_ids = np.fromiter(self.special_tokens, np.intp)
         space = tokenizer.token_to_id(_SPACE)
         # The token for a space, if the tokenizer drops one from the start of a text.
         self.dropped_space: int | None = (
