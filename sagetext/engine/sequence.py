@@ -114,6 +114,12 @@ class Continuation:
         known = list(prompt[start:end])
         return known + [prompt[-1] if reply is None else reply] * (end - start - len(known))
 
+    def ends_after(self, tokens: Sequence[int]) -> bool:
+        """With no ending token to draw, a sequence ends as soon as its grammar allows no more."""
+        if self.endings:
+            return tokens[-1] in self.endings
+        return self._grammar is not None and self._grammar.is_exhausted(tokens)
+
     def advance(self, piece: Piece, rows: Sequence[Logits]) -> None:
         """Takes the runner's answer. A speculative token is kept only if it is drawn here too."""
         self.cached += len(piece.ids) - len(rows)
@@ -154,7 +160,7 @@ class Continuation:
         self._unsent_text += self._text.push(token.id)
         if self._text.stopped or not self.room:
             self._finish("length")
-        elif self._grammar and not self.endings and self._grammar.is_exhausted(self.tokens):
+        elif self.ends_after(self.tokens):
             self._finish("end_of_text")
 
     def _finish(self, reason: FinishReason) -> None:

@@ -144,7 +144,7 @@ class Speculator:
             tokens.append(token)
             record.drafted.append(token)
             # A close call is often rejected, and every draft token after it would be wasted.
-            if lead < self._close_call or token in sequence.endings:
+            if lead < self._close_call or sequence.ends_after(tokens):
                 return
             record.confident += 1
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from sagetext.engine.grammar import Constraint
 from sagetext.engine.requests import EngineOptions, Sampling
 from sagetext.engine.rules.base import RuleContext
 from sagetext.engine.runner import Piece
@@ -36,7 +37,8 @@ def plain(prepared_gpt2):
         context = RuleContext(
             request.sampling, GPT2_VOCABULARY, len(tokens), request.max_new_tokens
         )
-        sampler = Sampler(context, sibling)
+        rule = request.grammar and request.grammar.rule(context, {}, starts_text=False)
+        sampler = Sampler(context, sibling, rule)
         for _ in range(request.max_new_tokens):
             ((logits,),) = runner.run([Piece(0, start, tokens[start:])])
             start = len(tokens)
@@ -70,6 +72,13 @@ def test_alone_it_is_drafted_and_unchanged(gpt2_engine, requests, expected, case
     assert ids_of(gpt2_engine.generate(requests[case])[0]) == expected[case]
     after = gpt2_engine.stats()
     assert after.accepted_tokens - before.accepted_tokens > len(expected[case]) / 2
+
+
+@pytest.mark.parametrize("sampling", [GREEDY, Sampling(top_k=50, seed=7), Sampling(seed=8)])
+def test_a_grammar_that_allows_only_unlikely_tokens(gpt2_engine, plain, sampling):
+    grammar = gpt2_engine.compile(Constraint.regex("([0-9]{3}[A-Z]{3})+"))
+    request = ask(gpt2_engine, "Once upon a", 12, sampling, grammar=grammar, ignore_eos=True)
+    assert ids_of(gpt2_engine.generate(request)[0]) == plain(request)
 
 
 def test_in_one_batch(gpt2_engine, requests, expected):

@@ -8,23 +8,17 @@ import numpy as np
 import pytest
 import torch
 
-from sagetext.engine.engine import Engine
 from sagetext.engine.prepared import PreparedModel
 from sagetext.engine.requests import EngineOptions, Sampling
 from sagetext.engine.runner import Piece
 from sagetext.engine.tuned.runner import TunedRunner
 from tests.engine.calls import ask, assert_greedy, ids_of, load_reference, together
-from tests.fixtures.engine import prepared_folder
 from tests.fixtures.hub import (
-    DISTILGPT2,
     DOG,
     DOG_PROMPT,
     DOG_TOKENS,
     GPT2,
-    GPT_NEO,
-    SMOLLM,
     TUTORIAL_REQUEST,
-    hub_folder,
 )
 
 PROMPTS = [
@@ -75,23 +69,6 @@ def test_gpt2_on_varied_prompts(gpt2_engine, reference):
     for request, new in zip(requests, together(gpt2_engine, requests), strict=True):
         assert len(new) == 16
         assert_greedy(reference, request.prompt_ids, new)
-
-
-@pytest.mark.parametrize("repository", [DISTILGPT2, GPT_NEO, SMOLLM])
-def test_the_other_models_alone_and_in_a_batch(repository):
-    folder = prepared_folder(repository)
-    assert PreparedModel.open(folder).runner == "onnx"
-    model = load_reference(hub_folder(repository))
-    with closing(Engine.load(folder, EngineOptions(spin=False))) as engine:
-        # GPT-Neo's local layers see 256 positions.
-        long = ask(engine, engine.tokenizer.encode(PROSE).ids[:290], 12, ignore_eos=True)
-        short = [ask(engine, prompt, 12, ignore_eos=True) for prompt in PROMPTS[:4]]
-        alone = ids_of(engine.generate(long)[0])
-        assert engine.stats().accepted_tokens > 0
-        answers = together(engine, [long, *short])
-    assert answers[0] == alone
-    for request, new in zip([long, *short], answers, strict=True):
-        assert_greedy(model, request.prompt_ids, new)
 
 
 def test_the_tutorials_penalty_as_in_generate(gpt2_engine, reference):

@@ -8,6 +8,7 @@ import pytest
 
 from sagetext.engine import speculation
 from sagetext.engine.engine import Engine
+from sagetext.engine.grammar import Constraint
 from sagetext.engine.prompt_lookup import PromptLookup, longest_match
 from sagetext.engine.requests import EngineOptions
 from sagetext.engine.speculation import MOST_DRAFTS, Speculator, best_length
@@ -50,7 +51,7 @@ def counting(token):
 def engine_over(scripted_engine, monkeypatch):
     # These runners take no time, so their timings would mean nothing.
     monkeypatch.setattr(speculation, "_TIMINGS_NEEDED", 10**9)
-    like = scripted_engine([])
+    like = scripted_engine([], info={"vocab_size": VOCABULARY, "eos_ids": frozenset({999})})
 
     def make(runner, drafter=None):
         drafts = Speculator(0.1, drafter, agreement=0.98)
@@ -88,6 +89,14 @@ def test_a_stream_comes_in_pieces_of_at_most_four_tokens(engine_over, rule):
     assert max(len(delta.tokens) for delta in caller.deltas) == 4
 
 
+def test_a_rejected_draft_may_run_to_the_end_of_a_grammar(engine_over):
+    # In GPT-2's vocabulary 64 is "a", and the letters follow in order.
+    with engine_over(Follower(counting), Follower(lambda token: token + 2)) as engine:
+        grammar = engine.compile(Constraint.regex("[a-z]{4}"))
+        (reply,) = engine.generate(ask(engine, [63], 20, grammar=grammar, ignore_eos=True))
+    assert (reply.text, reply.finish_reason) == ("abcd", "end_of_text")
+
+
 def test_drafting_pauses_at_a_close_call(engine_over):
     runner = Follower(counting)
     drafter = Follower(counting, lead=lambda token: 0.01 if token == 4 else 5)
@@ -113,13 +122,13 @@ def test_a_loop_is_drafted_for_nothing_even_in_a_batch(engine_over):
     assert max(map(sum, runner.steps)) <= 2 + MOST_DRAFTS
 
 
-def test_repeats_that_keep_failing_lose_trust():
-    repeats, tokens = PromptLookup(greedy=True), [1, 2, 3, 4, 1, 2]
-    first = repeats.guess(tokens, 6)
+def test_lookups_that_keep_failing_get_lower_probabilities():
+    lookup, tokens = PromptLookup(greedy=True), [1, 2, 3, 4, 1, 2]
+    first = lookup.guess(tokens, 6)
     assert [guess.token for guess in first] == [3, 4, 1, 2, 3, 4]
     for _ in range(10):
-        repeats.learn(repeats.guess(tokens, 6), accepted=0)
-    assert repeats.guess(tokens, 1)[0].chance < first[0].chance / 2
+        lookup.learn(lookup.guess(tokens, 6), accepted=0)
+    assert lookup.guess(tokens, 1)[0].probability < first[0].probability / 2
 
 
 def test_the_longest_match_is_the_latest_of_its_length():

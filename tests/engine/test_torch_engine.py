@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from tokenizers import ByteLevelBPETokenizer
 
 from sagetext.contract.errors import SagetextError
 from sagetext.engine.engine import Engine
@@ -22,9 +23,17 @@ def prepared(folder, out, **options):
     return prepare_model(check_folder(folder), out, precision="exact", **options)
 
 
+def make_mistral(folder):
+    """transformers reads a Mistral tokenizer only from tokenizer.json."""
+    make_small(folder, "mistral")
+    files = (str(folder / name) for name in ("vocab.json", "merges.txt"))
+    ByteLevelBPETokenizer(*files).save(str(folder / "tokenizer.json"))
+    return folder
+
+
 def test_callers_share_steps_and_each_gets_what_transformers_gives(tmp_path, monkeypatch):
     model = small_model("mistral")
-    ready = prepared(make_small(tmp_path / "model", model=model), tmp_path / "prepared")
+    ready = prepared(make_mistral(tmp_path / "model"), tmp_path / "prepared")
     assert ready.runner == "torch"
     batches, run = [], TorchRunner.run
     monkeypatch.setattr(TorchRunner, "run", lambda *given: batches.append(given[1]) or run(*given))
@@ -54,7 +63,7 @@ def test_a_gpu_type_with_no_gpu_fails_loudly(small_original, tmp_path, monkeypat
 
 
 def test_a_missing_tensor_is_never_left_random(tmp_path):
-    folder = make_small(tmp_path / "model", "mistral")
+    folder = make_mistral(tmp_path / "model")
     edit_weights(folder, lambda t: {n: v for n, v in t.items() if "1.mlp.up_proj" not in n})
     with pytest.raises(SagetextError, match=r"lack 1 of the tensors .* model\.layers\.1\.mlp"):
         Engine.load(prepared(folder, tmp_path / "prepared").folder, OPTIONS)
@@ -78,7 +87,7 @@ def test_what_transformers_cannot_run_fails_the_build(small_folder, tmp_path, ch
 
 
 def test_code_that_a_config_names_is_not_run(tmp_path):
-    folder, marker = make_small(tmp_path / "model", "mistral"), tmp_path / "ran"
+    folder, marker = make_mistral(tmp_path / "model"), tmp_path / "ran"
     named = {"AutoConfig": "mine.Config", "AutoModelForCausalLM": "mine.Model"}
     edit_json(folder / "config.json", auto_map=named, _attn_implementation="someone/kernel")
     ready = prepared(folder, tmp_path / "prepared")
