@@ -27,6 +27,9 @@ CASES = {
     "triton": BACKENDS["triton"],
     "existing": EXISTING,
 }
+# An endpoint config is immutable and holds no state. Its id changes on purpose with autoscaling
+# and rollback, because SageMaker refuses an update to the config that is already in use.
+RENAMED = {"company": {"EndpointConfig24AD0A28"}}
 NEWER = {"base_model": "openai-community/gpt2"}
 ADVICE = "'base_model' is newer.*Run `sagetext init --upgrade`"
 
@@ -82,8 +85,8 @@ def edit(folder, *names):
 def test_it_has_the_released_ids_and_those_of_todays_app(run, synthesize, case):
     ids = logical_ids(run(**CASES[case]))
     assert ids == logical_ids(synthesize(**CASES[case]))
-    for stack, released in RELEASED_IDS[case].items():
-        assert set(released) - ids[stack] == set(), stack
+    gone = [set(released) - ids[stack] for stack, released in RELEASED_IDS[case].items()]
+    assert set().union(*gone) == RENAMED.get(case, set())
 
 
 def test_its_ci_stack_has_the_released_ids(run):
