@@ -45,6 +45,9 @@ class LocalGateway(WebServer):
         self._errors = gateway_errors(self._config.auth)
 
     def _answer(self, request: HttpRequest) -> Reply:
+        if (request.method, request.path) == ("GET", "/"):
+            # Unlike API Gateway, so that the bare address opens the playground.
+            return Reply(302, b"", headers={"location": f"/{self._stage}/"})
         stage, _, rest = request.path.removeprefix("/").partition("/")
         if stage != self._stage:
             # With no stage, none of the API's own error templates applies.

@@ -38,6 +38,7 @@ _LISTINGS = [
     ("iam", "list_roles", "Roles[].RoleName"),
     ("lambda", "list_functions", "Functions[].FunctionName"),
     ("logs", "describe_log_groups", "logGroups[].logGroupName"),
+    ("s3", "list_buckets", "Buckets[].Name"),
     ("sagemaker", "list_endpoint_configs", "EndpointConfigs[].EndpointConfigName"),
     ("sagemaker", "list_endpoints", "Endpoints[].EndpointName"),
     ("sagemaker", "list_models", "Models[].ModelName"),
