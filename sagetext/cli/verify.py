@@ -28,8 +28,11 @@ def verify(
         float | None, typer.Option(min=0.001, max=1000, help="Apply this on both sides.")
     ] = None,
     saved_defaults: Annotated[
-        bool, typer.Option(help="Apply the model's generation_config.json locally.")
-    ] = True,
+        bool | None,
+        typer.Option(
+            help="Apply the model's generation_config.json locally. Default: the setting."
+        ),
+    ] = None,
     recorded_only: Annotated[
         bool, typer.Option("--recorded-only", help="Compare with the recorded replies alone.")
     ] = False,
@@ -74,7 +77,8 @@ def verify(
         persona=settings.persona,
         length=length,
         repetition_penalty=repetition_penalty,
-        saved_defaults=saved_defaults,
+        saved_defaults=settings.saved_defaults if saved_defaults is None else saved_defaults,
+        generation=settings.generation.stated,
     )
     with client_for(url, api_key, context, profile, region) as client:
         report = verify_deployment(client, plan, None if recorded_only else fetch)

@@ -1,6 +1,7 @@
 """Optional dependencies."""
 
 import importlib.util
+from collections.abc import Sequence
 
 from sagetext.contract.errors import SagetextError
 
@@ -11,9 +12,12 @@ _MODULES = {
 }
 
 
-def require_extra(extra: str, purpose: str) -> None:
-    """Raise an error with the install command, unless the extra is installed."""
-    missing = [name for name in _MODULES[extra] if importlib.util.find_spec(name) is None]
+def require_extra(extra: str, purpose: str, *, also: Sequence[str] = ()) -> None:
+    """Raise an error with the install command, unless the extra is installed.
+
+    `also` names modules of the extra that only this purpose needs.
+    """
+    missing = [name for name in (*_MODULES[extra], *also) if importlib.util.find_spec(name) is None]
     if missing:
         raise SagetextError(
             f"{purpose} needs {' and '.join(missing)}. "

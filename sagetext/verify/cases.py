@@ -1,7 +1,8 @@
 """What to compare."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Plan:
     length: int = 24
     repetition_penalty: float | None = None
     saved_defaults: bool = True
+    # The `[generation]` table.
+    generation: Mapping[str, Any] = field(default_factory=dict)
 
 
 # Each has something that a tokenizer can get wrong: case, digits, spaces, bytes or apostrophes.

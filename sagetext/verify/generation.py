@@ -18,7 +18,7 @@ from sagetext.verify.tracing import Trace, trace
 @dataclass(frozen=True)
 class _Turn:
     case: Case
-    # With no saved default, and the reference's text for it.
+    # With the defaults that a deployment can apply, and the reference's text for it.
     prompt: Prompt
     plain_text: str
     # What to ask the deployment for. None leaves it to the model's own default.
@@ -30,7 +30,7 @@ class _Turn:
 class GenerationCheck:
     def __init__(self, reference: Reference, remote: Remote, plan: Plan) -> None:
         self._reference, self._remote, self._plan = reference, remote, plan
-        self._prompts = Prompts(reference, plan.persona)
+        self._prompts = Prompts(reference, plan)
         self._tolerance = TOLERANCES[plan.precision]
 
     def __call__(self, case: Case) -> Result:
@@ -39,7 +39,7 @@ class GenerationCheck:
         asked = case.length if self._prompts.is_convai(case) else prompt.length
         answers = self._remote.answers(case, asked)
         local = plain = reference.text(prompt, reference.generate(prompt))
-        home = self._prompts.with_saved_defaults(case, prompt)
+        home = self._prompts.at_home(case, prompt)
         if self._plan.saved_defaults and home != prompt:
             local = reference.text(home, reference.generate(home))
         result = Result(case.place, case.text, answers[0].text, local)
@@ -63,7 +63,7 @@ class GenerationCheck:
             recorded = self._reference.encode(case.recorded.removeprefix(case.text))
             length = max(length, len(recorded) + SPARE_TOKENS)
         prompt = self._prompts.prompt(case, case.length or length)
-        room = self._reference.context_length - len(prompt.ids)
+        room = self._reference.room(prompt.ids)
         if prompt.length <= room:
             return prompt
         if room < 1 or case.length or self._prompts.is_convai(case):
@@ -84,7 +84,9 @@ class GenerationCheck:
         else:
             difference = self._compare_text(turn, answer)
         if difference is None and turn.plain_text != turn.result.local != answer.text:
-            return self._text_difference(turn, None, (), turn.suspects.saved_defaults())
+            return self._text_difference(turn, None, (), turn.suspects.unimplemented_defaults())
+        if difference and (diagnosis := turn.suspects.unapplied_defaults(Observed(answer.text))):
+            return replace(difference, diagnosis=diagnosis)
         return difference
 
     def _compare_tokens(self, turn: _Turn, answer: Answer, tokens: Tokens) -> Difference | None:

@@ -13,7 +13,8 @@ from jinja2 import TemplateError
 from sagetext.contract.errors import SagetextError
 from sagetext.models.config import read_dialogue_arguments
 from sagetext.models.tokenizer import DIALOGUE_TOKENS
-from sagetext.verify.cases import Case
+from sagetext.verify.cases import Case, Plan
+from sagetext.verify.defaults import under_settings
 from sagetext.verify.reference import Prompt, Reference, Tokens
 from sagetext.verify.report import Cause, Diagnosis
 
@@ -21,9 +22,9 @@ _USUAL_PENALTIES = (1.1, 1.2, 1.3, 1.5, 2.0, 10.0)
 
 
 class Prompts:
-    def __init__(self, reference: Reference, persona: Sequence[str]) -> None:
+    def __init__(self, reference: Reference, plan: Plan) -> None:
         self._reference = reference
-        self._persona = persona
+        self._plan = plan
         self._arguments = read_dialogue_arguments(reference.files.folder)
 
     def is_convai(self, case: Case) -> bool:
@@ -33,8 +34,8 @@ class Prompts:
     def convai_length(self) -> int:
         return int(self._arguments.get("max_length", 20))
 
-    def prompt(self, case: Case, length: int) -> Prompt:
-        """With none of the model's saved defaults."""
+    def prompt(self, case: Case, length: int, *, saved: bool | None = None) -> Prompt:
+        """With the defaults that a deployment applies. `saved` overrides the plan's choice."""
         reference = self._reference
         if self.is_convai(case):
             prompt = self._convai(case, length)
@@ -42,23 +43,32 @@ class Prompts:
             ids = reference.encode(case.text, add_special_tokens=True) or reference.start_ids
             prompt = Prompt(ids, length, reference.end_ids)
         elif reference.tokenizer.chat_template and not (case.user_label or case.bot_label):
-            prompt = Prompt(reference.encode(self._templated(case)), length, reference.end_ids)
+            # A chat reply also ends at the tokenizer's end token, which the configs may not name.
+            ends = dict.fromkeys((*reference.end_ids, reference.tokenizer.eos_token_id))
+            end_ids = tuple(id_ for id_ in ends if id_ is not None)
+            ids = reference.encode(self._templated(case))
+            prompt = Prompt(ids, length, end_ids, starts_text=True)
         else:
             prompt = self._transcript(case, length)
+        # simpletransformers has a loop of its own, which reads none of the saved defaults.
+        applies = self._plan.saved_defaults if saved is None else saved
+        defaults = reference.saved_options if applies and not self.is_convai(case) else {}
+        options = under_settings({**defaults, **prompt.options}, self._plan.generation)
+        prompt = replace(prompt, options=options)
         if case.repetition_penalty is None:
             return prompt
         return _with_options(prompt, repetition_penalty=case.repetition_penalty)
 
-    def with_saved_defaults(self, case: Case, prompt: Prompt) -> Prompt:
-        """simpletransformers has a loop of its own, which reads none of them."""
+    def at_home(self, case: Case, prompt: Prompt) -> Prompt:
+        """Also with the saved options that only transformers applies, such as beams."""
         if self.is_convai(case):
             return prompt
-        return replace(prompt, options={**self._reference.saved_options, **prompt.options})
+        return replace(prompt, options={**self._reference.unimplemented_options, **prompt.options})
 
     def mistakes(self, case: Case, prompt: Prompt) -> Iterator[tuple[Prompt, Diagnosis]]:
         """Other ways to run the case. Each reason can follow "as your model does with"."""
         for wrong, cause, reason in self._mistakes(case, prompt):
-            if wrong != prompt and len(wrong.ids) + wrong.length <= self._reference.context_length:
+            if wrong != prompt and wrong.length <= self._reference.room(wrong.ids):
                 yield wrong, Diagnosis(cause, reason)
 
     def _mistakes(self, case: Case, prompt: Prompt) -> Iterator[tuple[Prompt, Cause, str]]:
@@ -86,8 +96,10 @@ class Prompts:
             if bare := self._reference.encode(case.text):
                 yield replace(prompt, ids=bare), Cause.TOKENIZER, "no start token"
             yield changed(text=f" {case.text}"), Cause.TOKENIZER, "a space before the prompt"
-        saved = self.with_saved_defaults(case, prompt)
-        yield saved, Cause.DEFAULTS, "the defaults in its generation_config.json"
+        saved, plain = (self.prompt(case, prompt.length, saved=one) for one in (True, False))
+        for wrong in (saved, self.at_home(case, saved)):
+            yield wrong, Cause.DEFAULTS, "the defaults in its generation_config.json"
+        yield plain, Cause.DEFAULTS, "none of the defaults in its generation_config.json"
         for penalty in (1.0, *_USUAL_PENALTIES):
             if penalty != prompt.options.get("repetition_penalty", 1.0):
                 wrong = _with_options(prompt, repetition_penalty=penalty)
@@ -95,7 +107,7 @@ class Prompts:
                 yield wrong, Cause.DEFAULTS, "no repetition_penalty" if penalty == 1 else named
 
     def _persona_of(self, case: Case) -> Sequence[str]:
-        return self._persona if case.personality is None else case.personality
+        return self._plan.persona if case.personality is None else case.personality
 
     def _convai(self, case: Case, length: int) -> Prompt:
         encode = self._reference.encode

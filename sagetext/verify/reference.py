@@ -1,30 +1,22 @@
 """The user's model in plain transformers, in fp32. It shares no tokenizer or sampler with ours."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from sagetext.engine.torch.model import context_limit, load_causal_model, loading
+from sagetext.host.extras import require_extra
+from sagetext.models.families import is_encoder_decoder
 from sagetext.models.folder import ModelFiles
 from sagetext.models.layout import read_json
+from sagetext.verify.defaults import saved_options
 
-# The options of `generate` that change a greedy text, each with the value that changes nothing.
-_GREEDY_OPTIONS = {
-    "repetition_penalty": 1.0,
-    "no_repeat_ngram_size": 0,
-    "num_beams": 1,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "bad_words_ids": [],
-    "suppress_tokens": [],
-    "begin_suppress_tokens": [],
-    "sequence_bias": [],
-    "forced_eos_token_id": None,
-}
 # As in OpenAI's protocol, since JSON has no infinity.
 _LOWEST_LOGPROB = -9999.0
 
@@ -40,8 +32,16 @@ class Prompt:
     type_ids: Tokens | None = None
     # A transcript's labels. Its reply ends at one, and has no space at either end.
     stops: tuple[str, ...] = ()
+    # Whether the reply is a text of its own, as in a chat, and does not continue the prompt's.
+    starts_text: bool = False
     # For `generate`.
     options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def stop_texts(self) -> tuple[str, ...]:
+        """transformers leaves a stop string in the text, where every route cuts it off."""
+        stated = self.options.get("stop_strings", ())
+        return (*self.stops, *([stated] if isinstance(stated, str) else stated))
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,11 @@ class Scores:
 class Reference:
     def __init__(self, files: ModelFiles) -> None:
         self.files = files
-        self._model = load_causal_model(files.folder)
+        self.encoder_decoder = is_encoder_decoder(files.config)
+        self._model = load_causal_model((files.base or files).folder)
+        self._keeps_logits = "logits_to_keep" in inspect.signature(self._model.forward).parameters
+        if files.adapter:
+            self._model = _with_adapter(self._model, files.adapter.folder, files)
         with loading(files.folder):
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(
                 files.folder,
@@ -68,16 +72,23 @@ class Reference:
         self._anchor = self.encode("a")[-1:]
         self._anchor_length = len(self.decode(self._anchor, skip_special_tokens=True))
         self.context_length = context_limit(self._model.config)
-        self.vocabulary_size: int = self._model.get_input_embeddings().num_embeddings
+        self.vocabulary_size: int = len(self._model.get_input_embeddings().weight)
         config = files.config | (files.config.get("text_config") or {})
         saved = config | read_json(files.folder / "generation_config.json")
         self.end_ids = self._ids(saved.get("eos_token_id"))
         self.start_ids = (self._ids(saved.get("bos_token_id")) or self.end_ids)[:1]
-        self.saved_options = {
-            name: saved[name]
-            for name, neutral in _GREEDY_OPTIONS.items()
-            if saved.get(name) not in (None, neutral)
-        }
+        self._decoder_start = self._ids(saved.get("decoder_start_token_id")) or self.start_ids
+        # Embeddings may be padded past the tokenizer, with rows that are never chosen.
+        tokens = set(self.tokenizer.get_vocab().values())
+        self._padding_rows = sorted(set(range(self.vocabulary_size)) - tokens)
+        self.saved_options, self.unimplemented_options = saved_options(files.folder)
+        self._last_rules: tuple[Prompt, Any] | None = None
+
+    def room(self, prompt_ids: Tokens) -> int:
+        """How many new tokens can follow. An encoder-decoder's reply has a context of its own."""
+        if self.encoder_decoder:
+            return self.context_length - 1 if len(prompt_ids) <= self.context_length else 0
+        return self.context_length - len(prompt_ids)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> Tokens:
         encoded = self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)
@@ -95,58 +106,86 @@ class Reference:
     def text(self, prompt: Prompt, tokens: Tokens) -> str:
         """The reply that these tokens spell."""
         text = self._spelt(prompt, tokens)
-        for stop in prompt.stops:
+        for stop in prompt.stop_texts:
             text = text.partition(stop)[0]
         return text.strip() if prompt.stops else text
 
     def is_finished(self, prompt: Prompt, tokens: Tokens) -> bool:
         if len(tokens) >= prompt.length or (tokens and tokens[-1] in prompt.end_ids):
             return True
-        return any(stop in self._spelt(prompt, tokens) for stop in prompt.stops)
+        return any(stop in self._spelt(prompt, tokens) for stop in prompt.stop_texts)
 
     @torch.inference_mode()
     def generate(
         self, prompt: Prompt, give_up: Callable[[Tokens], bool] = lambda tokens: False
     ) -> Tokens:
+        start = len(self._before_reply(prompt))
+
         def stop(rows: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-            new = (tuple(row[len(prompt.ids) :]) for row in rows.tolist())
+            new = (tuple(row[start:]) for row in rows.tolist())
             return torch.tensor([self.is_finished(prompt, one) or give_up(one) for one in new])
 
-        with loading(self.files.folder, "run"):
-            rows = self._model.generate(
-                **self._inputs(prompt, ()),
-                do_sample=False,
-                max_new_tokens=prompt.length,
-                eos_token_id=list(prompt.end_ids) or None,
-                pad_token_id=next(iter(prompt.end_ids), None),
-                stopping_criteria=transformers.StoppingCriteriaList([stop]),
-                **prompt.options,
-            )
-        return tuple(rows[0, len(prompt.ids) :].tolist())
+        rows = self._generate(prompt, stopping_criteria=transformers.StoppingCriteriaList([stop]))
+        return tuple(rows[0, start:].tolist())
 
     @torch.inference_mode()
     def score(self, prompt: Prompt, tokens: Tokens, *, first: int = 0) -> Scores:
         """One forward pass, so each token is judged after those before it, whoever chose them."""
         wanted = len(tokens) + 1 - first
-        inputs: dict[str, Any] = self._inputs(prompt, tokens)
-        if "logits_to_keep" in inspect.signature(self._model.forward).parameters:
+        before = self._before_reply(prompt)
+        decoded = torch.tensor([before + tokens])
+        inputs: dict[str, Any] = self._inputs(prompt, () if self.encoder_decoder else tokens)
+        if self.encoder_decoder:
+            inputs["decoder_input_ids"] = decoded
+        if self._keeps_logits:
             inputs["logits_to_keep"] = wanted
         logits = self._model(**inputs).logits[0, -wanted:].float()
-        penalise = transformers.RepetitionPenaltyLogitsProcessor(
-            float(prompt.options.get("repetition_penalty", 1))
+        rules = self._rules(prompt)
+        chosen_by = torch.cat(
+            [
+                rules(decoded[:, : len(before) + position], row[None].clone())
+                for position, row in enumerate(logits, first)
+            ]
         )
-        rows = []
-        for position, row in enumerate(logits, first):
-            seen = inputs["input_ids"][:, : len(prompt.ids) + position]
-            rows.append(penalise(seen, row[None])[0])
-            if position < prompt.options.get("min_new_tokens", 0):
-                rows[-1][list(prompt.end_ids)] = -torch.inf
-        chosen_by = torch.stack(rows)
         logprobs = logits.log_softmax(-1).nan_to_num(_LOWEST_LOGPROB).clamp(min=_LOWEST_LOGPROB)
         return Scores(logprobs, chosen_by.amax(-1, keepdim=True) - chosen_by)
 
+    def _rules(self, prompt: Prompt) -> Any:
+        """The logits processors that `generate` builds for this prompt's options."""
+
+        def take(*_: Any, logits_processor: Any, **__: Any) -> Any:
+            return logits_processor
+
+        if self._last_rules is None or self._last_rules[0] != prompt:
+            self._last_rules = prompt, self._generate(prompt, custom_generate=take)
+        return self._last_rules[1]
+
+    def _generate(self, prompt: Prompt, **more: Any) -> Any:
+        options = {name: value for name, value in prompt.options.items() if name != "stop_strings"}
+        if self._padding_rows:
+            options["suppress_tokens"] = [*options.get("suppress_tokens", ()), *self._padding_rows]
+        if self.encoder_decoder:
+            options["decoder_start_token_id"] = self._decoder_start[0]
+        # It warns of a minimum length past the maximum, which is no fault here.
+        with loading(self.files.folder, "run"), warnings.catch_warnings(action="ignore"):
+            return self._model.generate(
+                **self._inputs(prompt, ()),
+                do_sample=False,
+                max_new_tokens=prompt.length,
+                eos_token_id=list(prompt.end_ids) or None,
+                pad_token_id=next(iter(prompt.end_ids), None),
+                **options,
+                **more,
+            )
+
+    def _before_reply(self, prompt: Prompt) -> Tokens:
+        """The tokens that the decoder has read when it chooses the first new one."""
+        return self._decoder_start[:1] if self.encoder_decoder else prompt.ids
+
     def _spelt(self, prompt: Prompt, tokens: Tokens) -> str:
         said = tokens[:-1] if tokens and tokens[-1] in prompt.end_ids else tokens
+        if prompt.starts_text or self.encoder_decoder:
+            return self.decode(said, skip_special_tokens=True)
         return self.decode(self._anchor + said, skip_special_tokens=True)[self._anchor_length :]
 
     def _inputs(self, prompt: Prompt, tokens: Tokens) -> dict[str, torch.Tensor]:
@@ -159,3 +198,15 @@ class Reference:
     def _ids(self, value: Any) -> Tokens:
         listed = value if isinstance(value, list) else [value]
         return tuple(id_ for id_ in listed if type(id_) is int and 0 <= id_ < self.vocabulary_size)
+
+
+def _with_adapter(base: Any, folder: Path, merged: ModelFiles) -> Any:
+    """The adapter as peft runs it, unmerged, so that the merge is checked too."""
+    require_extra("torch", "Verifying an adapter", also=["peft"])
+    import peft
+
+    rows = (merged.config.get("text_config") or merged.config).get("vocab_size")
+    with loading(folder), warnings.catch_warnings(action="ignore"):
+        if rows and rows != base.get_input_embeddings().num_embeddings:
+            base.resize_token_embeddings(rows, mean_resizing=False)
+        return peft.PeftModel.from_pretrained(base, folder).eval()

@@ -30,8 +30,10 @@ class Answer:
 
 
 class Remote:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, default_penalty: float | None = None) -> None:
+        """With no `default_penalty`, the deployment's own default is what is compared."""
         self._client = client
+        self._default_penalty = default_penalty
         self.url = client.url
         self._gettext = f"/{client.resource}"
         self._prompt_routes: list[str] = []
@@ -76,8 +78,8 @@ class Remote:
         return None
 
     def _ask(self, route: str, case: Case, length: int | None) -> Answer:
-        # Stated, because vLLM would take a penalty from the model's own files.
-        greedy = {"temperature": 0, "repetition_penalty": case.repetition_penalty or 1.0}
+        penalty = case.repetition_penalty or self._default_penalty
+        greedy = {"temperature": 0, "repetition_penalty": penalty}
         with transport.reply_errors(self.url):
             if route == self._gettext:
                 reply = self._post(route, {"input": case.text, "length": length, **greedy})

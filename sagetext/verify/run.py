@@ -28,7 +28,9 @@ _GIB = 1 << 30
 
 def verify_deployment(client: Client, plan: Plan, fetch: Callable[[], ModelFiles] | None) -> Report:
     """`fetch` gives the local model. Without it, only recorded replies are compared."""
-    remote = Remote(client)
+    # Unless one is stated, vLLM takes a penalty from the model's own files.
+    unsaved = plan.generation.get("repetition_penalty", 1.0)
+    remote = Remote(client, None if plan.saved_defaults else unsaved)
     model = plan.model if fetch else None
     report = Report(remote.url, model, plan.precision, TOLERANCES[plan.precision])
     cases = plan.cases.cases if plan.cases else ()
@@ -100,6 +102,8 @@ def _load(
     from sagetext.verify.reference import Reference
 
     reference = Reference(files)
+    if files.adapter:
+        report.notes.append("The reference is the adapter on its base model in peft, unmerged.")
     added = reference.tokenizer.get_added_vocab()
     cases = built_in_prompts(sorted(added, key=added.get))
     if plan.cases is None and (files.dialogue or reference.tokenizer.chat_template):

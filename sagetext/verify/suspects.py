@@ -1,7 +1,9 @@
 """Why one case differs. The best evidence is a mistake that makes the reference answer alike."""
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from sagetext.verify.cases import Case
 from sagetext.verify.prompts import Prompts
@@ -39,19 +41,31 @@ class Suspects:
     def __init__(self, reference: Reference, prompts: Prompts, case: Case, prompt: Prompt) -> None:
         self._reference, self._prompts, self._case, self._prompt = reference, prompts, case, prompt
 
-    def saved_defaults(self) -> Diagnosis:
-        saved = self._reference.saved_options
-        listed = ", ".join(f"{name} = {value}" for name, value in saved.items())
-        fix = "To compare without them, pass --no-saved-defaults."
+    def unimplemented_defaults(self) -> Diagnosis:
+        return Diagnosis(
+            Cause.DEFAULTS,
+            f"{_saved_with(self._reference.unimplemented_options)} sagetext cannot. To accept "
+            "answers without that, remove it from the model's generation_config.json, or set "
+            "saved_defaults = false, and deploy again.",
+        )
+
+    def unapplied_defaults(self, observed: Observed) -> Diagnosis | None:
+        """A diagnosis, if the deployment answers as the model does without its saved defaults."""
+        reference, prompt = self._reference, self._prompt
+        plain = self._prompts.prompt(self._case, prompt.length, saved=False)
+        if plain == prompt or not self._answers(plain, observed) or self._answers(prompt, observed):
+            return None
+        saved = reference.saved_options
+        other = "To compare without them, pass --no-saved-defaults."
         if saved.keys() == {"repetition_penalty"}:
-            fix = (
-                "Send it with each request, and check that with "
+            other = (
+                "Or send it with each request, and check that with "
                 f"--repetition-penalty {saved['repetition_penalty']}."
             )
         return Diagnosis(
             Cause.DEFAULTS,
-            f"Your model was saved with {listed}, which transformers applies unasked and the "
-            f"deployment does not. {fix}",
+            f"{_saved_with(saved)} the deployment does not. Deploy this model again, on the "
+            f"sagetext backend and with saved_defaults = true. {other}",
         )
 
     def imitate(
@@ -128,7 +142,7 @@ class Suspects:
         ids, tokens = answer.prompt_ids or (), answer.tokens or ()
         if max((0, *ids, *tokens)) >= self._reference.vocabulary_size:
             return True
-        if not (ids and answer.logprobs) or len(ids + tokens) > self._reference.context_length:
+        if not (ids and answer.logprobs) or len(tokens) > self._reference.room(ids):
             return False
         scores = self._reference.score(Prompt(ids, len(tokens), ()), tokens[:-1])
         expected = scores.logprobs[range(len(tokens)), tokens].tolist()
@@ -139,7 +153,7 @@ class Suspects:
     def _answers(self, prompt: Prompt, observed: Observed) -> bool:
         def strays(tokens: Tokens) -> bool:
             # Part of a label, or a beam that will be dropped, strays and then comes back.
-            if prompt.stops or prompt.options.get("num_beams"):
+            if prompt.stop_texts or prompt.options.get("num_beams"):
                 return False
             return observed.progress(self._reference.text(prompt, tokens)) is None
 
@@ -153,3 +167,8 @@ class Suspects:
             for id_ in ids[start : start + _SHOWN_TOKENS]
         )
         return f"{', '.join(shown) or 'nothing more'} ({len(ids)} tokens in all)"
+
+
+def _saved_with(options: Mapping[str, Any]) -> str:
+    listed = ", ".join(f"{name} = {value!r}" for name, value in options.items())
+    return f"Your model was saved with {listed}, which transformers applies unasked and"

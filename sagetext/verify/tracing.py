@@ -59,6 +59,6 @@ def trace(reference: Reference, prompt: Prompt, observed: Observed) -> Trace:
 def _progress(reference: Reference, prompt: Prompt, observed: Observed, path: Tokens) -> int | None:
     """A transcript's reply is followed by a label, which is no part of its text."""
     text = reference.text(prompt, path)
-    starts = (stop[:size] for stop in prompt.stops for size in range(1, len(stop)))
+    starts = (stop[:size] for stop in prompt.stop_texts for size in range(1, len(stop)))
     texts = (text, *(text.removesuffix(start).rstrip() for start in starts if text.endswith(start)))
     return next((now for one in texts if (now := observed.progress(one)) is not None), None)

@@ -1,0 +1,119 @@
+"""Models as people save them: with defaults, as adapters, and as encoder-decoders."""
+
+import pytest
+
+from sagetext.engine.engine import Engine
+from sagetext.engine.prepare import prepare_model
+from sagetext.engine.requests import EngineOptions
+from sagetext.models.fetch import fetch_model
+from sagetext.models.source import FolderSource
+from tests.fixtures.models import (
+    SMALL_END,
+    edit_json,
+    edit_weights,
+    make_adapter,
+    make_encoder_decoder,
+    make_small,
+    small_model,
+)
+
+pytestmark = pytest.mark.usefixtures("empty_cache")
+
+PROMPTS = ["The dog", "It was the best of the"]
+
+
+def texts(report):
+    assert report["passed"], report
+    return [case["deployed"] for case in report["cases"]]
+
+
+@pytest.fixture
+def plain(deploy, verify, small_original):
+    return texts(verify(deploy(small_original), small_original, cases=PROMPTS))
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {"repetition_penalty": 3.0, "no_repeat_ngram_size": 1, "do_sample": True, "top_k": 5},
+        {"suppress_tokens": list(range(500)), "begin_suppress_tokens": list(range(500, 900))},
+        {"bad_words_ids": [[token] for token in range(0, 998, 2)], "forced_eos_token_id": 5},
+        {"eos_token_id": list(range(300, 1000)), "min_new_tokens": 3},
+        {"stop_strings": ["e", "o"]},
+    ],
+    ids=lambda saved: next(iter(saved)),
+)
+def test_saved_defaults_apply_on_both_sides(deploy, verify, small_folder, plain, saved):
+    edit_json(small_folder / "generation_config.json", **saved)
+    assert texts(verify(deploy(small_folder), small_folder, cases=PROMPTS)) != plain
+
+
+def test_the_settings_count_as_on_the_server(deploy, verify, small_folder, plain):
+    saved = {"suppress_tokens": list(range(500))}
+    edit_json(small_folder / "generation_config.json", **saved)
+    unsaved = deploy(small_folder, saved_defaults=False)
+    report = verify(unsaved, small_folder, cases=PROMPTS)
+    assert report["cause"] == "defaults" and "saved_defaults = true" in report["reason"]
+    options = ("-c", "saved_defaults=false")
+    assert texts(verify(unsaved, small_folder, *options, cases=PROMPTS)) == plain
+    assert (
+        verify(deploy(small_folder), small_folder, *options, cases=PROMPTS)["cause"] == "defaults"
+    )
+
+    configured = deploy(small_folder, generation={"suppress_tokens": (7,), "repetition_penalty": 9})
+    options = ("-c", "generation.suppress_tokens=[7]", "-c", "generation.repetition_penalty=9")
+    assert verify(configured, small_folder, *options, cases=PROMPTS)["passed"]
+    assert not verify(configured, small_folder, cases=PROMPTS)["passed"]
+
+
+def test_beams_are_reported_and_the_advice_works(deploy, verify, small_folder):
+    edit_json(small_folder / "generation_config.json", num_beams=4)
+    report = verify(deploy(small_folder), small_folder, cases=PROMPTS)
+    assert report["cause"] == "defaults"
+    assert "num_beams = 4" in report["reason"] and "saved_defaults = false" in report["reason"]
+    url = deploy(small_folder, saved_defaults=False)
+    assert verify(url, small_folder, "-c", "saved_defaults=false", cases=PROMPTS)["passed"]
+
+
+def test_an_adapter_is_compared_with_peft_and_not_with_our_merge(
+    serve_engine, start_stack, deploy, verify, small_original, tmp_path, monkeypatch, request
+):
+    def deployed(name):
+        files = fetch_model(FolderSource(adapter))
+        folder = prepare_model(files, tmp_path / name, precision="exact").folder
+        engine = Engine.load(folder, EngineOptions(threads=1))
+        request.addfinalizer(engine.close)
+        return start_stack(serve_engine(engine)).url
+
+    adapter = tmp_path / "adapter"
+    make_adapter(adapter, small_original, added_tokens=["<sep>"], target_modules=["c_attn", "wte"])
+    report = verify(deployed("right"), adapter)
+    assert report["passed"] and report["weights"]["local"] == report["weights"]["deployed"]
+    assert not verify(deploy(small_original), adapter, cases=PROMPTS)["passed"]
+
+    monkeypatch.setenv("SAGETEXT_CACHE", str(tmp_path / "another cache"))
+    monkeypatch.setattr("sagetext.models.merge._Merger._scale", lambda *_: 1.0)
+    assert not verify(deployed("wrong"), adapter, cases=PROMPTS)["passed"]
+
+
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_an_encoder_decoder(deploy, verify, tmp_path, family):
+    folder = make_encoder_decoder(tmp_path / "mine", family)
+    if family == "bart":
+        saved = {"forced_bos_token_id": 1, "forced_eos_token_id": SMALL_END, "min_length": 5}
+        edit_json(folder / "generation_config.json", no_repeat_ngram_size=2, **saved)
+    report = verify(deploy(folder), folder, cases=[*PROMPTS, "a " * 250])
+    assert all(texts(report)) and "log-probabilities" in report["compared"]
+    other = make_encoder_decoder(tmp_path / "other", family, seed=1)
+    assert verify(deploy(other), folder, cases=PROMPTS)["cause"] == "weights"
+
+
+def test_a_padding_row_is_chosen_on_neither_side(deploy, verify, tmp_path):
+    folder = make_small(tmp_path / "padded", model=small_model(vocab_size=1024))
+
+    def favour_padding(weights):
+        weights["transformer.wte.weight"][1000:] *= 5
+        return weights
+
+    edit_weights(folder, favour_padding)
+    assert all(texts(verify(deploy(folder), folder, cases=PROMPTS)))
