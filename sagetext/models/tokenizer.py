@@ -62,7 +62,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
         if (folder / "tokenizer.json").is_file():
             tokenizer = Tokenizer.from_str(read_text(folder / "tokenizer.json"))
         else:
-            tokenizer = _from_slow_files(folder)
+            tokenizer = _from_slow_files(folder, settings)
         _add_tokens(tokenizer, folder, settings)
         if tokenizer_class(folder) == "GPT2Tokenizer":
             _apply_gpt2_settings(tokenizer, folder, settings)
@@ -125,7 +125,7 @@ def _model_type(folder: Path) -> str:
     return str(read_json(folder / CONFIG).get("model_type", "gpt2"))
 
 
-def _from_slow_files(folder: Path) -> Tokenizer:
+def _from_slow_files(folder: Path, settings: dict[str, Any]) -> Tokenizer:
     # The torch runner's models have transformers, which reads these files for BART and others.
     readable = tokenizer_class(folder) == "GPT2Tokenizer" or (
         _model_type(folder) not in FAMILIES and (folder / "merges.txt").is_file()
@@ -143,14 +143,15 @@ def _from_slow_files(folder: Path) -> Tokenizer:
     lines = re.sub(r"\A#version.*\n?", "", read_text(folder / "merges.txt")).split("\n")
     merges = [tuple(line.split(" ")) for line in lines if line]
     vocabulary = read_json(folder / "vocab.json")
-    _check_merges(folder, vocabulary, merges)
+    if not vocabulary:
+        raise SagetextError(f"{folder / 'vocab.json'} is empty. Copy it from the same tokenizer.")
+    added = {*map(_content, _numbered_tokens(folder, settings).values())}
+    _check_merges(folder, {t: id_ for t, id_ in vocabulary.items() if t not in added}, merges)
     return Tokenizer(models.BPE(vocabulary, merges))
 
 
 def _check_merges(folder: Path, vocabulary: dict[str, int], merges: list[tuple[str, ...]]) -> None:
     """A merges.txt that was cut short still loads, and then splits text into other tokens."""
-    if not vocabulary:
-        raise SagetextError(f"{folder / 'vocab.json'} is empty. Copy it from the same tokenizer.")
     made = {"".join(merge) for merge in merges if len(merge) == 2}
     known = made | {token for token in vocabulary if len(token) == 1}
     # Markers such as <|endoftext|> have no merge either, but are not two known tokens joined.
@@ -221,10 +222,10 @@ def _add_tokens(tokenizer: Tokenizer, folder: Path, settings: dict[str, Any]) ->
     named = [settings.get(f"{role}_token") for role in _ROLES]
     listed = [*named, *(extra.values() if isinstance(extra, dict) else extra)]
     special = {_content(token): token for token in listed if token}
-    numbered = {int(id_): token for id_, token in settings.get("added_tokens_decoder", {}).items()}
-    if not numbered:
-        added = read_json(folder / "added_tokens.json")
-        numbered = {id_: special.get(text, text) for text, id_ in added.items()}
+    numbered = {
+        id_: special.get(token, token) if isinstance(token, str) else token
+        for id_, token in _numbered_tokens(folder, settings).items()
+    }
 
     present = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     for id_, token in [*sorted(numbered.items()), *((None, token) for token in special.values())]:
@@ -238,6 +239,13 @@ def _add_tokens(tokenizer: Tokenizer, folder: Path, settings: dict[str, Any]) ->
                 f"but would be {tokenizer.token_to_id(text)}. Save the tokenizer again, "
                 "into an empty folder."
             )
+
+
+def _numbered_tokens(folder: Path, settings: dict[str, Any]) -> dict[int, Any]:
+    """The added tokens by their ids. Older saves list them in a file of their own."""
+    if listed := settings.get("added_tokens_decoder"):
+        return {int(id_): token for id_, token in listed.items()}
+    return {id_: text for text, id_ in read_json(folder / "added_tokens.json").items()}
 
 
 def _added_token(token: str | dict[str, Any], *, special: bool) -> AddedToken:

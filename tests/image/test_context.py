@@ -13,7 +13,8 @@ from sagetext.contract.errors import SagetextError
 from sagetext.infra.image import BuildContext, Handler
 from sagetext.infra.image.handler import add_handler
 from sagetext.infra.zips import source_files, write_zip
-from sagetext.models.source import FolderSource
+from sagetext.models.source import FolderSource, HubSource
+from tests.fixtures.models import make_adapter
 from tests.fixtures.tools import ROOT
 
 
@@ -21,6 +22,17 @@ def digest_of(folder):
     context = BuildContext()
     context.add_model(FolderSource(folder))
     return context.digest
+
+
+def test_an_adapter_goes_unmerged_with_its_base_named(small_folder, tmp_path):
+    make_adapter(tmp_path / "adapter", small_folder)
+    base, context = HubSource("me/base", "c" * 40), BuildContext()
+    assert context.add_model(FolderSource(tmp_path / "adapter", base=base)) is None
+    assert context.plan == {"source": "./inputs/model", "base": str(base)}
+    assert sorted(name for name in context.files if name.startswith("inputs/")) == [
+        "inputs/model/adapter_config.json",
+        "inputs/model/adapter_model.safetensors",
+    ]
 
 
 def test_the_tag_follows_content_and_not_place_time_or_training_state(small_folder, tmp_path):

@@ -134,3 +134,9 @@ def test_the_default_of_several_chat_templates(small_folder):
     templates = [{"name": "tool_use", "template": "a"}, {"name": "default", "template": "b"}]
     edit_json(small_folder / "tokenizer_config.json", chat_template=templates)
     assert chat_template(small_folder) == "b"
+
+
+def test_an_added_token_in_vocab_json_is_no_sign_of_cut_merges(small_folder):
+    edit_json(small_folder / "vocab.json", thethe=1000)
+    write_json(small_folder / "added_tokens.json", {"thethe": 1000})
+    check_against_transformers(small_folder)

@@ -12,8 +12,9 @@ import transformers
 
 from sagetext.contract.errors import SagetextError
 from sagetext.models.folder import check_folder
+from sagetext.server.dialogue.layouts import ConvAI
 from sagetext.server.protocols.chat import ChatRequest
-from sagetext.verify.cases import Case
+from sagetext.verify.cases import Case, Plan
 from sagetext.verify.prompts import Prompts
 from sagetext.verify.reference import Reference
 from tests.fixtures.models import edit_json, make_small, small_model, write_json
@@ -53,7 +54,7 @@ def old_text_service(folder, **options):
 
 
 def test_the_reference_layout_is_that_of_simpletransformers(tiny_folder, shared_data):
-    prompts = Prompts(Reference(check_folder(tiny_folder("convai"))), ())
+    prompts = Prompts(Reference(check_folder(tiny_folder("convai"))), Plan("convai"))
     for case in json.loads((shared_data / "convai_layout_cases.json").read_text())["cases"]:
         *history, text = case["history_including_message"]
         turn = Case("", text, True, tuple(history), tuple(case["personality"]))
@@ -73,22 +74,26 @@ def test_a_convai_model_passes_the_built_in_dialogues(deploy, verify, small_conv
 def test_a_deployment_that_tokenizes_the_persona_by_characters(
     deploy, verify, small_convai, monkeypatch
 ):
-    right = ChatRequest.request
+    right = ChatRequest.plan
 
     def as_one_string(self, *arguments):
         wrong = self.model_copy(update={"personality": str(self.personality or "")})
         return right(wrong, *arguments)
 
-    monkeypatch.setattr(ChatRequest, "request", as_one_string)
+    monkeypatch.setattr(ChatRequest, "plan", as_one_string)
     report = verify(deploy(small_convai), small_convai)
     assert report["cause"] == "persona"
     assert "a character at a time" in report["reason"]
 
 
 def test_a_deployment_without_speaker_embeddings(deploy, verify, small_convai, monkeypatch):
-    right = ChatRequest.request
-    untyped = {"token_type_ids": None, "reply_type_id": None}
-    monkeypatch.setattr(ChatRequest, "request", lambda *given: replace(right(*given), **untyped))
+    right = ConvAI._lay_out
+
+    def untyped(*arguments):
+        prompt = right(*arguments)
+        return type(prompt)(replace(prompt.request, token_type_ids=None, reply_type_id=None))
+
+    monkeypatch.setattr(ConvAI, "_lay_out", untyped)
     report = verify(deploy(small_convai), small_convai, cases=[TURN])
     assert report["cause"] == "layout"
     assert "no token_type_ids" in report["reason"]

@@ -1,5 +1,6 @@
 """verify passes on the right model, and names each fault that is planted in a deployment."""
 
+import json
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from sagetext.engine.engine import Engine
 from sagetext.engine.requests import EngineOptions
+from sagetext.models.tokenizer import read_tokenizer
 from tests.fixtures.engine import prepared_folder
 from tests.fixtures.hub import DOG, DOG_PROMPT, DOG_TOKENS, GPT2
 from tests.fixtures.models import (
@@ -94,8 +96,9 @@ def test_another_save_of_the_same_weights_passes(
 
 
 def test_a_changed_tokenizer(deploy, verify, small_original, small_folder):
-    merges = small_folder / "merges.txt"
-    merges.write_bytes(merges.read_bytes().replace("Ġo f\n".encode(), b""))
+    saved = json.loads(read_tokenizer(small_folder).to_str())
+    saved["model"]["merges"].remove(["Ġo", "f"])
+    write_json(small_folder / "tokenizer.json", saved)
     report = verify(deploy(small_folder), small_original, cases=PROMPTS[:1])
     difference = first_difference(report)
     assert (report["cause"], difference["aspect"]) == ("tokenizer", "prompt tokens")
