@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Annotated
 
-import jsonschema
+import jsonschema  # type: ignore[import-untyped]
 import typer
 from tqdm import tqdm
 
@@ -47,7 +47,8 @@ def benchmark(
     tokens: Annotated[int, typer.Option(min=1, help="The most for one reply.")] = 128,
 ) -> None:
     """Sample at temperature 1, and check each reply with jsonschema. Exits 1 if one is invalid."""
-    rows, failures = [], []
+    rows: list[str] = []
+    failures: list[str] = []
     for model in (GPT2, SMOLLM2):
         counts: Counter[str] = Counter()
         schemas = list(SCHEMAS.values())[:replies]

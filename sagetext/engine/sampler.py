@@ -148,7 +148,7 @@ class Sampler:
         return pool, logits.of(pool)
 
     def _noisy(self, estimate: Floats, position: int, ids: Ids) -> NDArray[Any]:
-        ranks = (estimate - estimate.max()).astype(np.float64) / self._sampling.temperature
+        ranks: Scores = (estimate - estimate.max()).astype(np.float64) / self._sampling.temperature
         ranks += self._noise(position, ids)
         return ranks
 

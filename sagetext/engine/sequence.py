@@ -70,8 +70,9 @@ class Continuation:
             eos_ids=info.eos_ids,
             unused_ids=model.unused_ids,
         )
-        self._grammar = request.grammar and request.grammar.rule(
-            context, matchers, starts_text=self._text.starts_text
+        grammar, starts_text = request.grammar, self._text.starts_text
+        self._grammar = (
+            grammar.rule(context, matchers, starts_text=starts_text) if grammar else None
         )
         self.sampler = Sampler(context, sibling, self._grammar)
         self._sent_text = ""
