@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from typing import Never
 
 from tqdm import tqdm
 
@@ -13,7 +14,7 @@ from sagetext.batch.task import Answers
 _ERRORS_SHOWN = 3
 
 
-def progress_bar(description: str, done: int, total: int) -> "tqdm[None]":
+def progress_bar(description: str, done: int, total: int) -> "tqdm[Never]":
     """With the rate and the time left. In a log, it adds a line only twice a minute."""
     interval = 0.5 if sys.stderr.isatty() else 30
     return tqdm(

@@ -102,7 +102,8 @@ class TransformBatch:
             with progress_bar("Uploading", self._output.record.rows, self._source.rows) as bar:
                 for number, tasks in self._files.unanswered(self._tasks()):
                     self._files.upload(number, tasks)
-                    bar.update(min((number + 1) * self._run.rows_per_file, bar.total) - bar.n)
+                    uploaded = min((number + 1) * self._run.rows_per_file, self._source.rows)
+                    bar.update(uploaded - bar.n)
             self._source.check_unchanged()
             self._create_model(name, plan)
             self._create_job(name, plan)
