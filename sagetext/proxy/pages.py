@@ -8,11 +8,14 @@ import json
 from pathlib import Path
 from string import Template
 
+from sagetext.contract.deadlines import MAX_TIMEOUT
 from sagetext.contract.routes import GETTEXT
 from sagetext.proxy.config import ProxyConfig
 from sagetext.proxy.messages import Reply
 
 _HERE = Path(__file__).parent
+# They share one scope, and each uses only those before it.
+_SCRIPTS = ("api.js", "form.js", "replies.js", "script.js")
 
 
 @functools.cache
@@ -29,12 +32,16 @@ def openapi(config: ProxyConfig, base_path: str) -> Reply:
 
 
 def playground(config: ProxyConfig) -> Reply:
-    style, script = _read("playground/style.css"), _read("playground/script.js")
+    style = _read("playground/style.css")
+    script = "\n".join(['"use strict";', *(_read(f"playground/{name}") for name in _SCRIPTS)])
     settings = {
         "name": config.deployment_name,
         "resource": config.resource,
         "auth": config.auth,
         "task": config.task,
+        "backend": config.backend,
+        # This function may not know the `timeout` setting, so the page waits out the longest.
+        "patience": str(MAX_TIMEOUT + 10),
     }
     escaped = {name: html.escape(value) for name, value in settings.items()}
     page = Template(_read("playground/page.html")).substitute(escaped, style=style, script=script)

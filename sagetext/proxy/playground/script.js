@@ -1,146 +1,225 @@
-"use strict";
-// Whatever comes from the model or the API is shown through textContent, so it stays text.
-const byId = (id) => document.getElementById(id);
-const { resource, auth, task } = document.body.dataset;
-const generates = task === "text-generation";
-const needsKey = auth === "key" || auth === "bearer";
-const stageUrl = location.origin + location.pathname.replace(/\/+$/, "");
-const url = `${stageUrl}/${generates ? resource : "predict"}`;
-// A reply that takes less than this from its first event to its last came in one piece.
-const ONE_PIECE_MS = 20;
-const ENDINGS = { length: "reached the limit", stop: "met the stop text", end_of_text: "finished" };
+// What the page does: it learns of the models, runs requests, and follows the form.
+const SAMPLES = {
+  chat: "What is the capital of France?",
+  complete: "Machine learning is great for humanity. It helps",
+};
+const LAYOUTS = { template: "chat model", convai: "ConvAI model", transcript: "base model" };
+// The first refuses a seed, and the second is not documented to take one.
+const UNSEEDED_BACKENDS = ["huggingface", "marketplace"];
+const SLOW_MS = 15_000;
+const TYPING_PAUSE_MS = 400;
+const NEXT_STEP = "Check it with sagetext status, or in the terminal that runs sagetext local.";
+const UNREACHABLE = new Problem(`Cannot reach the API. ${NEXT_STEP}`);
+let models = [];
+let modeChosen = false;
 let running = null;
 
-function show(id, text) {
-  byId(id).textContent = text;
-  byId(id).hidden = !text;
+function announce(text) {
+  byId("status").textContent = text;
 }
 
-function requestBody() {
-  const body = { input: byId("prompt").value };
-  if (!generates) return body;
-  for (const { name, type, value } of byId("parameters").querySelectorAll("input")) {
-    if (value !== "") body[name] = type === "number" ? Number(value) : value;
+// A failure is left to the next generation request, which meets it too and reports it.
+async function findModels(signal) {
+  if (models.length) return;
+  const found = await call({ path: "/v1/models" }, apiKey(), signal)
+    .then((response) => response.json())
+    .catch(() => null);
+  if (models.length || !found?.data?.length) return;
+  models = found.data;
+  if (models.length > 1) {
+    byId("model").append(new Option("any", ""), ...models.map(({ id }) => new Option(id, id)));
+    byId("model-field").hidden = false;
   }
-  return { ...body, stream: true };
+  describeModel();
 }
 
-// The command names the key's variable, so that it is safe to paste anywhere.
-function curlCommand() {
-  const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-  const parts = [`curl -N ${quote(url)}`, "-H 'Content-Type: application/json'"];
-  if (needsKey) parts.push('-H "x-api-key: $SAGETEXT_API_KEY"');
-  if (auth === "iam") {
-    parts.push(
-      '--aws-sigv4 "aws:amz:$AWS_REGION:execute-api"',
-      '--user "$AWS_ACCESS_KEY_ID:$AWS_SECRET_ACCESS_KEY"',
-      '-H "x-amz-security-token: $AWS_SESSION_TOKEN"',
-    );
+function describeModel() {
+  const chosen = models.filter(({ id }) => ["", id].includes(byId("model").value));
+  const { id, chat_layout: layout, max_model_len: context } = chosen[0];
+  const facts = [`Model ${id}`, LAYOUTS[layout], context && `${context}-token context`];
+  const names = `Models ${chosen.map((model) => model.id).join(", ")}`;
+  show("about", chosen.length > 1 ? names : facts.filter(Boolean).join(" · "));
+  // Only a backend that serves /chat reports a layout.
+  byId("modes").hidden = !chosen.every((model) => model.chat_layout);
+  if (byId("modes").hidden) byId("complete").checked = true;
+  else if (!modeChosen && !conversation.length) {
+    byId(layout === "transcript" ? "complete" : "chat").checked = true;
   }
-  return [...parts, `--data-raw ${quote(JSON.stringify(requestBody()))}`].join(" \\\n  ");
+  showMode();
 }
 
-function failure(body, fallback) {
-  const { message, request_id: id } = body?.error ?? {};
-  return new Error(message ? `${message} (request ${id})` : fallback);
-}
-
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let pending = "";
-  for (let part = await reader.read(); !part.done; part = await reader.read()) {
-    const whole = (pending + part.value).split("\n\n");
-    pending = whole.pop();
-    for (const event of whole.filter((text) => text.startsWith("data:"))) {
-      const data = event.slice("data:".length).trim();
-      if (data === "[DONE]") return;
-      const value = JSON.parse(data);
-      if (value.error) throw failure(value);
-      yield value;
-    }
+function showMode() {
+  const prompt = byId("prompt");
+  if (!prompt.dataset.edited && !conversation.length) {
+    prompt.value = SAMPLES[chatting() ? "chat" : "complete"];
   }
-  throw new Error("The stream stopped before its end. Try again.");
+  document.body.classList.toggle("chatting", chatting());
+  prompt.labels[0].textContent = chatting() ? "Message" : "Prompt";
+  if (generates) byId("run").textContent = chatting() ? "Send" : "Generate";
+  followForm();
 }
 
-function statistic(text) {
-  return Object.assign(document.createElement("li"), { textContent: text });
+function followForm() {
+  byId("empty").hidden = !generates || chatting() || byId("prompt").value !== "";
+  if (byId("curl").hidden) return;
+  try {
+    show("curl", curlCommand(formRequest(conversation)));
+  } catch (problem) {
+    show("curl", `# ${labelOf(problem.field)}: ${problem.message.split("\n")[0]}`);
+  }
 }
 
-async function showStream(response, started) {
-  let characters = 0;
-  let first = null;
-  for await (const event of events(response)) {
-    const now = performance.now();
-    first ??= now;
-    byId("output").append(event.text);
-    characters += [...event.text].length;
-    // Some backends do not count tokens.
-    const counted = event.generated_tokens !== undefined;
-    const [count, unit] = counted ? [event.generated_tokens, "token"] : [characters, "character"];
-    const facts = [
-      `${count} ${unit}${count === 1 ? "" : "s"}`,
-      `${((count * 1000) / (now - started)).toFixed(1)} ${unit}s/s`,
-      now - first > ONE_PIECE_MS && `first after ${Math.round(first - started)} ms`,
-      ENDINGS[event.finish_reason],
+// Stops a request when the API has been silent for longer than any deployment may be.
+class Run extends AbortController {
+  timers = [];
+
+  heard() {
+    this.end();
+    const slow = `Still waiting. The model may be busy or starting. ${NEXT_STEP}`;
+    const silent = new Problem(`The API sent nothing for ${patience} seconds. ${NEXT_STEP}`);
+    this.timers = [
+      setTimeout(() => advise(slow), SLOW_MS),
+      setTimeout(() => this.abort(silent), patience * 1000),
     ];
-    byId("stats").replaceChildren(...facts.filter(Boolean).map(statistic));
+  }
+
+  end() {
+    this.timers.forEach(clearTimeout);
+    show("note", "");
   }
 }
 
-async function send(signal) {
-  const body = requestBody();
-  const headers = { "content-type": "application/json" };
-  const key = byId("key").value.trim();
-  if (needsKey && !/^[!-~]+$/.test(key)) {
-    byId("key").focus();
-    throw new Error("Enter this deployment's API key. To see it, run: sagetext status --show-key");
-  }
-  if (needsKey) headers["x-api-key"] = key;
-  byId("echo").textContent = generates ? body.input : "";
-  const started = performance.now();
-  const response = await fetch(url, { method: "POST", headers, body: JSON.stringify(body), signal });
-  if (!response.ok) {
-    throw failure(await response.json().catch(() => null), `The API answered ${response.status}.`);
-  }
-  if (generates) return showStream(response, started);
-  byId("output").textContent = JSON.stringify((await response.json()).output, null, 2);
-  byId("stats").append(statistic(`${Math.round(performance.now() - started)} ms`));
+function advise(text) {
+  show("note", text);
+  byId("note").scrollIntoView({ block: "nearest" });
+  announce(text);
 }
 
-function setRunning(controller) {
-  running = controller;
-  byId("run").disabled = Boolean(running);
-  byId("stop").disabled = !running;
-  document.body.classList.toggle("busy", Boolean(running));
+// The page draws the seed itself, so that it can show it.
+function pageFields() {
+  const fields = { stream: true };
+  if (!UNSEEDED_BACKENDS.includes(backend)) fields.seed = Math.floor(Math.random() * 1e6);
+  return chatting() ? { ...fields, details: true, return_token_ids: true } : fields;
+}
+
+// Gives advice on the reply, if it needs any.
+async function send(run) {
+  await findModels(run.signal);
+  if (chatting() && !byId("prompt").value.trim()) {
+    throw new Problem("Write a message first.", { field: "prompt" });
+  }
+  const request = formRequest(conversation, pageFields());
+  const { seed } = JSON.parse(request.body);
+  const view = new (chatting() ? Turn : Continuation)(byId("prompt").value);
+  let answered = false;
+  try {
+    reveal(view);
+    const started = performance.now();
+    const response = await call(request, apiKey(), run.signal);
+    const model = models.length > 1 && response.headers.get(MODEL_HEADER);
+    if (model) view.answeredBy(model);
+    const facts = [seed !== undefined && `seed ${seed}`, model && `answered by ${model}`];
+    let advice = "";
+    if (generates) {
+      const ending = await showStream(events(response, () => run.heard()), view, started, facts);
+      advice = adviceOn(view.output.textContent, ending);
+    } else {
+      view.add({ text: JSON.stringify((await response.json()).output, null, 2) });
+      showStats([`${Math.round(performance.now() - started)} ms`, ...facts]);
+      reveal(view);
+    }
+    answered = true;
+    announce(`Done. ${view.output.textContent}`);
+    return advice;
+  } finally {
+    view.close(answered || (wasStopped(run) && view.output.textContent !== ""));
+  }
+}
+
+function wasStopped({ signal }) {
+  return signal.aborted && !(signal.reason instanceof Problem);
+}
+
+// The buttons are never `disabled`, since a disabled button loses the keyboard's focus.
+function setRunning(run) {
+  running = run;
+  for (const id of ["run", "clear"]) byId(id).ariaDisabled = Boolean(run);
+  byId("stop").ariaDisabled = !run;
+  document.body.classList.toggle("busy", Boolean(run));
 }
 
 byId("form").addEventListener("submit", async (submit) => {
   submit.preventDefault();
-  if (running) return;
-  for (const id of ["error", "curl"]) show(id, "");
-  for (const id of ["echo", "output", "stats"]) byId(id).textContent = "";
-  setRunning(new AbortController());
+  if (running || auth === "iam") return;
+  const run = new Run();
+  clearProblem();
+  showStats([]);
+  setRunning(run);
+  announce("Working. Escape stops it.");
+  run.heard();
   try {
-    await send(running.signal);
+    const advice = await send(run).finally(() => run.end());
+    if (advice) advise(advice);
   } catch (error) {
-    if (running.signal.aborted) byId("stats").append(statistic("stopped"));
-    else show("error", error instanceof TypeError ? "Cannot reach the API." : error.message);
+    const cause = run.signal.reason ?? error;
+    announce(wasStopped(run) ? "Stopped." : "");
+    if (wasStopped(run)) byId("stats").append(element("li", "stopped"));
+    else showProblem(cause instanceof TypeError ? UNREACHABLE : cause);
   } finally {
     setRunning(null);
+    followForm();
   }
 });
 
 byId("stop").addEventListener("click", () => running?.abort());
+document.addEventListener("keydown", ({ key }) => key === "Escape" && running?.abort());
 
 byId("prompt").addEventListener("keydown", (press) => {
-  if (press.key === "Enter" && (press.ctrlKey || press.metaKey)) byId("form").requestSubmit();
+  const sends = press.ctrlKey || press.metaKey || (chatting() && !press.shiftKey);
+  if (press.key !== "Enter" || press.isComposing || !sends) return;
+  press.preventDefault();
+  byId("form").requestSubmit();
+});
+
+byId("form").addEventListener("input", ({ target }) => {
+  target.dataset.edited = "true";
+  clearProblem();
+  followForm();
+});
+
+let typingKey;
+byId("key").addEventListener("input", () => {
+  clearTimeout(typingKey);
+  typingKey = setTimeout(findModels, TYPING_PAUSE_MS);
+});
+
+byId("model").addEventListener("change", describeModel);
+
+byId("modes").addEventListener("change", () => {
+  modeChosen = true;
+  running?.abort();
+  showStats([]);
+  show("note", "");
+  showMode();
+});
+
+byId("clear").addEventListener("click", () => {
+  if (running) return;
+  conversation.length = 0;
+  byId("conversation").replaceChildren();
+  showStats([]);
+  followForm();
 });
 
 byId("copy").addEventListener("click", async ({ target }) => {
-  show("curl", curlCommand());
-  const label = target.dataset.label ??= target.textContent;
   try {
-    await navigator.clipboard.writeText(curlCommand());
+    show("curl", curlCommand(formRequest(conversation)));
+  } catch (problem) {
+    return showProblem(problem);
+  }
+  const label = (target.dataset.label ??= target.textContent);
+  try {
+    await navigator.clipboard.writeText(byId("curl").textContent);
     target.textContent = "Copied";
     setTimeout(() => (target.textContent = label), 1500);
   } catch {
@@ -149,9 +228,10 @@ byId("copy").addEventListener("click", async ({ target }) => {
   }
 });
 
-byId("schema").href = `${stageUrl}/openapi.json`;
+byId("openapi").href = `${stageUrl}/openapi.json`;
 byId("key-field").hidden = !needsKey;
 byId("signed").hidden = auth !== "iam";
 byId("run").hidden = byId("stop").hidden = byId("result").hidden = auth === "iam";
-byId("parameters").hidden = !generates;
-if (!generates) byId("run").textContent = "Run";
+byId("parameters").hidden = byId("modes").hidden = !generates;
+showMode();
+if (auth === "none") findModels();
