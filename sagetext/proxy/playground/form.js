@@ -63,7 +63,7 @@ function controlFor(name) {
 
 // The API names fields in backticks. The last one that it names is the one to change.
 function showProblem({ message, field, requestId }) {
-  if (/^The (JSON )?schema/i.test(message)) field = "schema";
+  if (message.startsWith("The schema")) field = "schema";
   const text = message.replace(/`(\w+)[^`]*`/g, (quoted, name) => {
     if (!controlFor(name)) return quoted;
     field = controlFor(name);

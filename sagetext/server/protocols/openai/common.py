@@ -39,16 +39,18 @@ class OpenAIRequest(fields.Body):
 
 @contextlib.contextmanager
 def in_openai_words(model: TextModel) -> Iterator[None]:
-    """Clients such as LiteLLM know a prompt that is too long by OpenAI's sentence for it."""
+    """Clients recognise an overflow by phrases in its message, and do not read `code`.
+
+    LiteLLM looks for OpenAI's first sentence, and LangChain for "prompt is too long".
+    """
     try:
         yield
     except ApiError as error:
         if error.code != CONTEXT_EXCEEDED:
             raise
         limit = f"This model's maximum context length is {model.info.context_length} tokens."
-        raise ApiError(
-            400, f"{limit} {error.message}", field=error.field, code=error.code
-        ) from None
+        message = f"{limit} The prompt is too long: {error.message}"
+        raise ApiError(400, message, field=error.field, code=error.code) from None
 
 
 class OpenAIGeneration(Generation):
