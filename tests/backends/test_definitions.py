@@ -126,7 +126,7 @@ def test_a_release_that_the_sdk_lacks_says_how_to_get_it():
         ("huggingface", {"instance_type": "ml.c6g.large"}, "no huggingface image for ml.c6g"),
         ("torchserve", {"image": "docker"}, "Docker has nothing to build"),
         ("torchserve", {"handler": "a.py:B"}, "handler: the torchserve backend cannot"),
-        ("triton", {"model": "megatron.nemo"}, "NeMo checkpoint.*Hugging Face format"),
+        ("triton", {"model": "megatron.nemo"}, "megatron.nemo does not exist"),
         ("triton", {"triton_model": "mine"}, "is a Hub id, not a Triton repository"),
         ("vllm", {"instance_type": "ml.m5.large"}, "needs a GPU"),
         ("vllm", {"task": "text-classification"}, "task: the vllm backend cannot"),

@@ -24,7 +24,8 @@ class HostEngine:
         """The image's config, or None where it fails, and the output."""
         plan = json.loads((context / "build.json").read_text("utf-8"))
         try:
-            files = fetch_model(parse_source(plan["source"], context), plan["task"])
+            source = parse_source(plan["source"], context, plan.get("base"))
+            files = fetch_model(source, plan["task"])
             model = prepare_cached(files, precision=plan["precision"]).folder
         except SagetextError as error:
             return None, str(error)

@@ -59,7 +59,8 @@ def _faults(old, new):
     coming = (new.keys() - old.keys()) | replaced
     for name in going:
         kind = old[name]["Type"].rpartition(":")[2]
-        if old[name]["Type"] in _PRECIOUS:
+        # The bucket of batch jobs goes with the sagetext backend, and no endpoint reads it.
+        if old[name]["Type"] in _PRECIOUS and not name.startswith("BatchBucket"):
             yield f"{kind} is {'replaced' if name in replaced else 'deleted'}"
         identity = _identity(old[name])
         twins = (other for other in coming if _identity(new[other]) == identity)

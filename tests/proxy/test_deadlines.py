@@ -81,5 +81,5 @@ class TestPastThePlainInvocationLimit:
 
     def test_errors_keep_their_status(self, url_with):
         url = url_with(120, [WEST, MemoryError()], limit=60)
-        assert "`k`" in refusal(url, {"input": "x", "k": -1}, 400)
+        assert "`k`" in refusal(url, {"input": "x", "k": -2}, 400)
         assert "model failed" in refusal(url, {"input": "x"}, 500)

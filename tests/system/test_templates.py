@@ -43,6 +43,7 @@ CHANGES = [
     {"precision": "fast"},
     {"task": "text-classification"},
     {"persona": ["i am a cat."], "threads": 1},
+    {"generation": {"temperature": 0.5}, "saved_defaults": False},
     {"max_batch_size": 2, "max_queue": 3, "max_prompt_tokens": 4, "max_new_tokens": 5},
     {
         "handler": "examples/handlers/gpt_neo/handler.py:GptNeo",

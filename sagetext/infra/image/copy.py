@@ -45,10 +45,10 @@ def local_build(
     scope: Construct, id: str, context: BuildContext, *, hub_token: bool
 ) -> ecr_assets.DockerImageAsset:
     """The image that the CDK's CLI builds on this machine, for the instance's platform."""
-    if context.s3_model:
+    if context.s3_sources:
         raise SagetextError(
-            'image = "docker" cannot read a model from S3. Download the archive and set model to '
-            'its path, or set image = "codebuild".'
+            'image = "docker" cannot read a model from S3. Download it and name its path, or '
+            'set image = "codebuild".'
         )
     # The asset takes its own copy of the folder at once.
     with tempfile.TemporaryDirectory(prefix="sagetext-") as folder:
