@@ -9,9 +9,10 @@ import openai
 import pytest
 import tritonclient.http as triton
 import yaml
-from huggingface_hub import InferenceClient
+from huggingface_hub import InferenceClient, errors
 from jsonschema import Draft202012Validator
 
+from sagetext.contract.errors import ApiError, Protocol
 from sagetext.contract.sse import DONE, decode_events
 from sagetext.local.stack import LocalStack
 from tests.fixtures.hub import DOG_PROMPT
@@ -128,8 +129,17 @@ def test_hugging_face_text_generation(bearer_url):
     assert "".join(generate(stream=True)) == TEXT
     assert generate(details=True).details.generated_tokens == LENGTH
     assert list(generate(stream=True, details=True))[-1].generated_text == TEXT
-    with pytest.raises(Exception, match=r"`parameters\.top_p`"):
+    with pytest.raises(errors.ValidationError, match=r"`parameters\.top_p`"):
         generate(top_p=2)
+
+
+@pytest.mark.parametrize(
+    ("status", "raised"), [(429, errors.OverloadedError), (500, errors.GenerationError)]
+)
+def test_hugging_face_raises_its_own_errors(scripted_container, scripted_url, status, raised):
+    scripted_container.reply(status, ApiError(status, "Not now.").body("id", Protocol.HUGGINGFACE))
+    with pytest.raises(raised, match="Not now"):
+        InferenceClient(f"{scripted_url}/generate", api_key=KEY).text_generation(DOG_PROMPT)
 
 
 def test_boto3_on_the_bare_endpoint(aws_variables):
