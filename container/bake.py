@@ -13,11 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from sagetext.catalog.instances import Instance
+from sagetext.contract.attributes import FINGERPRINT_LABEL
 from sagetext.contract.errors import SagetextError
 from sagetext.contract.variables import ServerVariable
 from sagetext.host.wheels import TORCH, torch_cpu_index
 from sagetext.models.families import needs_torch
 from sagetext.models.fetch import fetch_model
+from sagetext.models.fingerprint import fingerprint
 from sagetext.models.sizing import check_fits
 from sagetext.models.source import parse_optional_source
 from sagetext.models.tokenizer import needs_transformers
@@ -40,6 +42,7 @@ def main() -> None:
         torch, transformers = needs_torch(files.config), needs_transformers(files.folder)
         instance, memory = Instance(plan["instance_type"]), plan["serverless_memory"]
         check_fits(files.parameters, plan["precision"], instance, memory, torch=torch)
+        print(FINGERPRINT_LABEL, fingerprint(files), flush=True)
 
     cuda = (os.environ.get("TORCH_BUILD") or ("cuda" if plan["gpu"] else "cpu")) == "cuda"
     if plan["torch"] or torch or transformers:

@@ -1,4 +1,4 @@
-"""Runs on a schedule, and deletes the endpoint stack once it has expired or gone idle."""
+"""Runs on a schedule, and deletes each endpoint that has expired, gone idle or been dropped."""
 
 import os
 from datetime import UTC, datetime
@@ -9,19 +9,30 @@ import boto3
 from sagetext.contract.logs import log
 from sagetext.lifecycle.expiry import parse_lifetime
 from sagetext.lifecycle.names import Names
-from sagetext.lifecycle.teardown import Lifetimes, Variable, Watch
+from sagetext.lifecycle.teardown import Lifetimes, Snapshot, Variable, Watch
 
 
 def handler(event: dict[str, Any], context: Any) -> str:
-    watch = Watch(
-        boto3.Session(),
-        Names(os.environ[Variable.DEPLOYMENT_NAME]),
-        Lifetimes(
-            parse_lifetime(os.environ[Variable.EXPIRES_AFTER]),
-            parse_lifetime(os.environ[Variable.IDLE_AFTER]),
-        ),
-        os.environ.get(Variable.TOPIC_ARN),
+    """Returns what it found of the main model."""
+    session, now = boto3.Session(), datetime.now(UTC)
+    lifetimes = Lifetimes(
+        parse_lifetime(os.environ[Variable.EXPIRES_AFTER]),
+        parse_lifetime(os.environ[Variable.IDLE_AFTER]),
     )
-    finding = watch.look(datetime.now(UTC))
-    log("teardown_check", finding=finding, request_id=context.aws_request_id)
-    return finding.value
+    wanted = [model for model in os.environ.get(Variable.MODELS, "").split(",") if model]
+    names = Names(os.environ[Variable.DEPLOYMENT_NAME])
+    snapshot = Snapshot(session.client("cloudformation"), names, wanted)
+    findings, failures = [], []
+    for model in snapshot.models:
+        watch = Watch(session, model, lifetimes, os.environ.get(Variable.TOPIC_ARN))
+        # One model's failure must not keep another billing.
+        try:
+            findings.append(watch.look(now, snapshot))
+        except Exception as error:
+            failures.append(error)
+            continue
+        request_id = context.aws_request_id
+        log("teardown_check", finding=findings[-1], model=model.model, request_id=request_id)
+    if failures:
+        raise failures[0]
+    return findings[0].value

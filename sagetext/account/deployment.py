@@ -1,13 +1,15 @@
 """Finding a deployment's stacks, URL and keys from its name."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from sagetext.account.failures import aws_errors, one_line
+from sagetext.account.failures import aws_errors, noting, one_line
 from sagetext.account.session import Session
 from sagetext.contract.errors import SagetextError
-from sagetext.lifecycle.expiry import describe_stack, describe_stacks
-from sagetext.lifecycle.names import DEFAULT_KEY, DEPLOYMENT_TAG, Names, Output, key_id_output
+from sagetext.lifecycle.expiry import describe_stack, describe_stacks, stack_owner
+from sagetext.lifecycle.models import models_among, routed_models, stack_names
+from sagetext.lifecycle.names import DEFAULT_KEY, Names, Output, key_id_output
 
 if TYPE_CHECKING:
     from mypy_boto3_cloudformation.type_defs import StackTypeDef
@@ -72,20 +74,35 @@ class Stacks:
     ours: "dict[str, StackTypeDef]"
     # Somebody else's, which no command may change.
     foreign: "dict[str, StackTypeDef]"
+    # The main model, and each further one that has a stack.
+    models: list[Names]
+    # Why a model that the API does not use may be missing from these.
+    unlisted: str = ""
 
 
 def find_stacks(session: Session, name: str) -> Stacks:
-    stacks = Stacks({}, {})
-    for stack_name, stack in describe_stacks(session.cloudformation, Names(name)).items():
+    """Those of all of the deployment's models, whichever of them `name` names."""
+    names, cloudformation, problems = Names(name), session.cloudformation, list[str]()
+    known = [*names.own_stacks]
+    # A pipeline's role from before there were several models may not list stacks.
+    with noting(problems, "The region's stacks could not be listed"):
+        known += stack_names(cloudformation)
+    if problems:
+        routed = routed_models(describe_stack(cloudformation, names.api_stack))
+        known += [names.of(model).endpoint_stack for model in routed]
+    stacks = Stacks({}, {}, models_among(names, known), "".join(problems))
+    for stack_name, stack in describe_stacks(cloudformation, *stacks.models).items():
         # A change set that never ran leaves a stack with no resources, and no tags either.
         empty = stack["StackStatus"] == "REVIEW_IN_PROGRESS"
-        (stacks.ours if empty or stack_owner(stack) == name else stacks.foreign)[stack_name] = stack
+        ours = empty or stack_owner(stack) == names.deployment
+        (stacks.ours if ours else stacks.foreign)[stack_name] = stack
     return stacks
 
 
-def stack_owner(stack: "StackTypeDef") -> str | None:
-    """The deployment that the stack belongs to, or None for somebody else's stack."""
-    return next((t["Value"] for t in stack.get("Tags", []) if t["Key"] == DEPLOYMENT_TAG), None)
+def public_url(outputs: Mapping[str, str]) -> str:
+    """Of `/gettext`, from the API stack's outputs: at the domain, where there is one."""
+    url = outputs.get(Output.DOMAIN_URL, outputs[Output.URL])
+    return f"{url.rstrip('/')}/{outputs[Output.RESOURCE]}"
 
 
 def stack_outputs(stack: "StackTypeDef") -> dict[str, str]:

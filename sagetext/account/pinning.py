@@ -1,5 +1,6 @@
 """The pin in cdk.context.json, which says which weights an unpinned model stands for."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from sagetext.account.session import Session
 from sagetext.catalog.backends import capabilities
 from sagetext.contract.errors import SagetextError
 from sagetext.models.hub import HubUnreachableError
+from sagetext.models.identity import source_identity
 from sagetext.models.pins import (
     base_key,
     current_pin,
@@ -76,6 +78,18 @@ def deployed_source(settings: Settings) -> ModelSource | None:
     return with_pins(source, _recorded(settings).get)[0] if source else None
 
 
+def deployed_identity(settings: Settings) -> str | None:
+    """It changes with the weights that a deploy would ship. None where that cannot be told."""
+    if settings.prebuilt:
+        return hashlib.sha256(settings.image.encode()).hexdigest()[:16]
+    try:
+        source = deployed_source(settings)
+        return source_identity(source, settings.task) if source else None
+    except SagetextError:
+        # It may be a Triton repository. If not, checking the model reports the fault.
+        return None
+
+
 def look_up_pin(session: Session, settings: Settings, source: ModelSource) -> str:
     with _seen_from_here(settings, source):
         return current_pin(source, None if isinstance(source, HubSource) else session.s3)
@@ -131,9 +145,8 @@ def _record_one(
         return f"{error} Going on with {f'the pin {before}' if before else 'no pin'}."
     if pin == before:
         return None
-    path = settings.folder / CONTEXT_FILE
-    _replace(path, read_json(path) | {pin_key(source): pin})
-    return f"Pinned {source} to {pin} in {path}. Commit that file."
+    record_in_context(settings.folder, pin_key(source), pin)
+    return f"Pinned {source} to {pin} in {settings.folder / CONTEXT_FILE}. Commit that file."
 
 
 def _record_base(session: Session, settings: Settings, source: ModelSource) -> None:
@@ -142,11 +155,18 @@ def _record_base(session: Session, settings: Settings, source: ModelSource) -> N
         base = look_up_base(session, settings, pinned(source, recorded_pin(settings, source)))
     except UnseenModelError:
         return
-    before = _recorded(settings)
-    after = {key: value for key, value in before.items() if key != base_key(source)}
-    after |= {base_key(source): str(base)} if base else {}
-    if after != before:
-        _replace(settings.folder / CONTEXT_FILE, after)
+    record_in_context(settings.folder, base_key(source), str(base) if base else None)
+
+
+def record_in_context(folder: Path, key: str, value: object) -> object:
+    """None removes the key. Returns the value that it had."""
+    before = read_json(folder / CONTEXT_FILE)
+    if before.get(key) != value:
+        after = {
+            name: each for name, each in (before | {key: value}).items() if name != key or value
+        }
+        _replace(folder / CONTEXT_FILE, after)
+    return before.get(key)
 
 
 def _replace(path: Path, context: dict[str, object]) -> None:

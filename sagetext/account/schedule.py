@@ -49,10 +49,18 @@ def read_schedule(
 @aws_errors()
 def postpone(session: Session, name: str, by: timedelta, now: datetime) -> datetime | None:
     """The time before which nothing deletes the endpoint. None where nothing ever would."""
-    names = Names(name)
-    stacks = find_stacks(session, name).ours
+    found = find_stacks(session, name)
+    stacks = found.ours
+    live = [
+        each
+        for each in found.models
+        if each.endpoint_stack in stacks
+        and stacks[each.endpoint_stack]["StackStatus"] != "DELETE_IN_PROGRESS"
+    ]
+    # The models share one clock, and so one postponement.
+    names = live[0] if live else Names(name)
     schedule = read_schedule(session, names, stacks)
-    if schedule is None or stacks[names.endpoint_stack]["StackStatus"] == "DELETE_IN_PROGRESS":
+    if schedule is None or not live:
         raise SagetextError(
             f"{name} has no endpoint to keep in {session.place}. `sagetext deploy` makes one."
         )

@@ -1,5 +1,6 @@
 """The state of one deployment. It asks only AWS's control plane, and never calls the model."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import StrEnum
@@ -7,14 +8,22 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from sagetext.account import usage
-from sagetext.account.deployment import find_stacks, first_failure, no_deployment, stack_outputs
+from sagetext.account.deployment import (
+    find_stacks,
+    first_failure,
+    no_deployment,
+    public_url,
+    stack_outputs,
+)
 from sagetext.account.endpoints import Endpoint, find_component, find_endpoint, scaling_range
 from sagetext.account.failures import aws_errors, noting, one_line
 from sagetext.account.pricing import find_price
 from sagetext.account.schedule import read_schedule
 from sagetext.account.session import Session
 from sagetext.catalog.prices import serverless_hourly_estimate
+from sagetext.contract.attributes import MAIN_MODEL
 from sagetext.lifecycle.expiry import in_progress
+from sagetext.lifecycle.models import routed_models
 from sagetext.lifecycle.names import Names, Output
 from sagetext.lifecycle.records import Records, Teardown
 
@@ -78,21 +87,33 @@ class Status:
     last_teardown: Teardown | None = None
     # The parts that AWS would not tell, each with the reason.
     unknown: list[str] = field(default_factory=list)
+    # Its percentage of the requests that choose no model. None where the API does not use it.
+    traffic: int | None = None
+    # The further models, by name.
+    models: dict[str, "Status"] = field(default_factory=dict)
 
 
 @aws_errors()
 def read_status(
-    session: Session, name: str, now: datetime, existing_endpoint: str | None = None
+    session: Session, name: str, now: datetime, existing: Mapping[str, str | None] | None = None
 ) -> Status:
-    stacks = find_stacks(session, name).ours
-    if not stacks:
+    """`existing` has each model's `existing_endpoint`."""
+    found = find_stacks(session, name)
+    if not found.ours:
         raise no_deployment(session, name)
-    status = _Reader(session, Names(name), stacks, now).read()
-    if existing_endpoint and status.state in (State.TORN_DOWN, State.NO_ENDPOINT):
-        status.state = State.UNKNOWN
-        with noting(status.unknown, "Endpoint"):
-            _read_existing(session, existing_endpoint, status)
-    return status
+    routed = routed_models(found.ours.get(Names(name).api_stack))
+    statuses = {}
+    for model in dict.fromkeys([*(names.model for names in found.models), *routed]):
+        status = statuses[model] = _Reader(session, Names(name).of(model), found.ours, now).read()
+        status.traffic = routed[model].traffic if model in routed else None
+        theirs = (existing or {}).get(model)
+        if theirs and status.state in (State.TORN_DOWN, State.NO_ENDPOINT):
+            status.state = State.UNKNOWN
+            with noting(status.unknown, "Endpoint"):
+                _read_existing(session, theirs, status)
+    main = statuses.pop(MAIN_MODEL)
+    main.models = statuses
+    return main
 
 
 def _read_existing(session: Session, name: str, status: Status) -> None:
@@ -115,7 +136,11 @@ class _Reader:
     def __init__(
         self, session: Session, names: Names, stacks: "dict[str, StackTypeDef]", now: datetime
     ) -> None:
-        self._session, self._names, self._stacks, self._now = session, names, stacks, now
+        self._session, self._names, self._now = session, names, now
+        # Every model's stacks count towards the expiry, and only its own towards its state.
+        self._all_stacks = stacks
+        own = names.stacks if names.is_main else names.own_stacks
+        self._stacks = stacks = {name: stacks[name] for name in own if name in stacks}
         states: dict[str, str] = {name: stack["StackStatus"] for name, stack in stacks.items()}
         self._status = Status(names.name, session.account, session.region, states)
 
@@ -124,13 +149,13 @@ class _Reader:
         if api := self._stacks.get(names.api_stack):
             outputs = stack_outputs(api)
             if Output.URL in outputs:
-                status.url = f"{outputs[Output.URL].rstrip('/')}/{outputs[Output.RESOURCE]}"
+                status.url = public_url(outputs)
                 with noting(status.unknown, "API traffic"):
                     status.api_traffic = usage.api_traffic(session, names.name, self._now)
         with noting(status.unknown, "Last teardown"):
             status.last_teardown = Records(session.ssm, names).last_teardown()
         with noting(status.unknown, "Expiry"):
-            if schedule := read_schedule(session, names, self._stacks):
+            if schedule := read_schedule(session, names, self._all_stacks):
                 status.expires_at, status.idle_after = schedule.expires_at, schedule.idle_after
                 status.schedule_known = True
         for name, stack in self._stacks.items():

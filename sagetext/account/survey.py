@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from sagetext.account.deployment import stack_owner
 from sagetext.account.endpoints import Endpoint, list_endpoints
 from sagetext.account.failures import noting
 from sagetext.account.pricing import find_price
 from sagetext.account.schedule import read_schedule
 from sagetext.account.session import Session
 from sagetext.account.transform_jobs import running_jobs
-from sagetext.lifecycle.expiry import describe_stacks
+from sagetext.lifecycle.expiry import describe_stacks, stack_owner
+from sagetext.lifecycle.models import models_among
 from sagetext.lifecycle.names import Names
 
 if TYPE_CHECKING:
@@ -59,8 +59,10 @@ def _survey(session: Session) -> Survey:
     with noting(survey.unknown, f"Endpoints in {region}"):
         endpoints = {endpoint.name: endpoint for endpoint in list_endpoints(session)}
     with noting(survey.unknown, f"Deployments in {region}"):
-        for name, stacks in sorted(_deployments(session).items()):
-            names = Names(name)
+        found = sorted(_deployments(session).items())
+        models = [(n, stacks) for name, stacks in found for n in models_among(Names(name), stacks)]
+        for names, stacks in models:
+            name = names.name
             state = "no endpoint" if names.endpoint_stack not in stacks else "unknown"
             item = Item(region, "deployment", name, state)
             if endpoints is not None and (stack := stacks.get(names.endpoint_stack)):
@@ -71,7 +73,7 @@ def _survey(session: Session) -> Survey:
             survey.items.append(item)
             with noting(survey.unknown, f"The expiry of {name} in {region}"):
                 # Only a stack that is asked for by name tells of its termination protection.
-                named = describe_stacks(session.cloudformation, names)
+                named = describe_stacks(session.cloudformation, *models_among(names, stacks))
                 schedule = read_schedule(session, names, named)
                 item.expires_at = schedule.expires_at if schedule else None
     survey.items += [
@@ -93,7 +95,9 @@ def _deployments(session: Session) -> "Mapping[str, Mapping[str, StackTypeDef]]"
     for page in session.cloudformation.get_paginator("describe_stacks").paginate():
         for stack in page["Stacks"]:
             owner, name = stack_owner(stack), stack["StackName"]
-            if owner and name in Names(owner).stacks and stack["StackStatus"] != "DELETE_COMPLETE":
+            if not owner or stack["StackStatus"] == "DELETE_COMPLETE":
+                continue
+            if name in Names(owner).stacks or Names(owner).model_of_stack(name):
                 found.setdefault(owner, {})[name] = stack
     return found
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import islice
+from typing import TYPE_CHECKING
 
 from sagetext.account.buckets import MAX_DELETIONS, delete_files, delete_objects
 from sagetext.account.deployment import first_failure
@@ -19,6 +20,9 @@ from sagetext.lifecycle.expiry import describe_stack, in_progress
 from sagetext.lifecycle.names import Names
 from sagetext.lifecycle.records import Outcome, Reason, Record, Records, Teardown
 
+if TYPE_CHECKING:
+    from mypy_boto3_cloudformation.type_defs import StackTypeDef
+
 # An endpoint that cannot start may stay `Creating` for over an hour, and cannot be deleted then.
 PATIENCE_SECONDS = 100 * 60
 _POLL_SECONDS = 5
@@ -30,11 +34,11 @@ _BUSY = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting")
 def tear_down(session: Session, plan: Plan, say: Callable[[str], None]) -> None:
     """Raises where a stack stays. Whatever else stays is added to the plan's problems."""
     names = Names(plan.name)
-    records = Records(session.ssm, names)
+    endpoints = {model.endpoint_stack: model for model in plan.models}
     for name, stack_id in plan.stacks.items():
-        deletion = _Deletion(session, names, name, stack_id, say)
-        if name == names.endpoint_stack:
-            _delete_endpoint_stack(deletion, records)
+        deletion = _Deletion(session, endpoints.get(name, names), name, stack_id, say)
+        if name in endpoints:
+            _delete_endpoint_stack(deletion, Records(session.ssm, endpoints[name]))
             continue
         if name == names.image_stack:
             _end_batch_jobs(session, plan, say)
@@ -50,7 +54,20 @@ def tear_down(session: Session, plan: Plan, say: Callable[[str], None]) -> None:
             delete_objects(session, plan.bucket, batch)
             plan.uploads += batch
     with noting(plan.problems, f"The parameters under {names.parameter_prefix}"):
-        records.clear()
+        for model in plan.models:
+            Records(session.ssm, model).clear()
+
+
+def delete_model_stacks(
+    session: Session, names: Names, stacks: "list[StackTypeDef]", say: Callable[[str], None]
+) -> None:
+    """For a model that has left the settings. Its record lets a teardown find its logs later."""
+    for stack in stacks:
+        deletion = _Deletion(session, names, stack["StackName"], stack["StackId"], say)
+        if stack["StackName"] == names.endpoint_stack:
+            _delete_endpoint_stack(deletion, Records(session.ssm, names), Reason.DROPPED)
+        else:
+            deletion.run()
 
 
 def _end_batch_jobs(session: Session, plan: Plan, say: Callable[[str], None]) -> None:
@@ -64,15 +81,18 @@ def _end_batch_jobs(session: Session, plan: Plan, say: Callable[[str], None]) ->
         delete_files(session, plan.batch_bucket)
 
 
-def _delete_endpoint_stack(deletion: "_Deletion", records: Records) -> None:
-    started = Teardown(datetime.now(UTC), Reason.REQUESTED)
+def _delete_endpoint_stack(
+    deletion: "_Deletion", records: Records, reason: Reason = Reason.REQUESTED
+) -> None:
+    started = Teardown(datetime.now(UTC), reason)
 
     def record(teardown: Teardown) -> None:
         # A record that cannot be written must never keep an endpoint billing.
         with noting([], "The record"):
             records.set_last_teardown(teardown)
             # The next endpoint must not inherit this one's reprieve.
-            if teardown.outcome is Outcome.DONE and records.time(Record.POSTPONED_UNTIL):
+            ended = teardown.outcome is Outcome.DONE and reason is Reason.REQUESTED
+            if ended and records.time(Record.POSTPONED_UNTIL):
                 records.set_time(Record.POSTPONED_UNTIL, teardown.at)
 
     record(started)

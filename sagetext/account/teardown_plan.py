@@ -15,6 +15,7 @@ from sagetext.contract.errors import SagetextError
 from sagetext.lifecycle.batch_names import BatchOutput
 from sagetext.lifecycle.expiry import describe_stack
 from sagetext.lifecycle.names import Names, Output, upload_prefix
+from sagetext.lifecycle.records import recorded_models
 
 if TYPE_CHECKING:
     from mypy_boto3_s3.type_defs import ObjectIdentifierTypeDef
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 class Plan:
     name: str
     everything: bool
+    models: list[Names] = field(default_factory=list)
     # Each stack's id by its name, in the order of deletion.
     stacks: dict[str, str] = field(default_factory=dict)
     log_groups: list[str] = field(default_factory=list)
@@ -61,9 +63,13 @@ class Plan:
 def plan_teardown(session: Session, name: str, *, everything: bool, folder: Path) -> Plan:
     """`folder` is the app's, where there is one."""
     names, stacks, plan = Names(name), find_stacks(session, name), Plan(name, everything)
-    # The endpoint is first, since it bills. Its watchman is last, in case this is interrupted.
-    rest = [stack for stack in reversed(names.stacks) if stack != names.endpoint_stack]
-    wanted = [names.endpoint_stack, *(rest if everything else ())]
+    plan.models = stacks.models
+    plan.problems += filter(None, [stacks.unlisted])
+    # The endpoints are first, since they bill. Their watchman is last, in case this is interrupted.
+    endpoints = [model.endpoint_stack for model in plan.models]
+    images = [model.image_stack for model in plan.models]
+    rest = [names.api_stack, *images, names.teardown_stack]
+    wanted = [*endpoints, *(rest if everything else ())]
     plan.stacks = {each: stacks.ours[each]["StackId"] for each in wanted if each in stacks.ours}
     _refuse_protected(session, [n for n in plan.stacks if _is_protected(stacks, n)])
 
@@ -71,17 +77,10 @@ def plan_teardown(session: Session, name: str, *, everything: bool, folder: Path
         f"The stack {other} is not sagetext's. To delete it: {_delete_command(session, other)}"
         for other in stacks.foreign
     ]
-    # The tutorial's own endpoint has the starter's name, and its log is not ours either.
-    endpoint_is_ours = names.endpoint_stack in stacks.ours
-    if not endpoint_is_ours:
-        with noting(plan.problems, f"The endpoint {names.endpoint}"):
-            endpoint_is_ours = find_endpoint(session, names.endpoint) is None
-            if not endpoint_is_ours:
-                plan.remains.append(
-                    f"The endpoint {names.endpoint} is in none of these stacks, and goes on "
-                    "billing. To delete it: `aws sagemaker delete-endpoint --endpoint-name "
-                    f"{names.endpoint} --region {session.region}`"
-                )
+    if everything:
+        with noting(plan.problems, "The records of dropped models"):
+            plan.models = list(dict.fromkeys([*plan.models, *recorded_models(session.ssm, names)]))
+    hosted = [model for model in plan.models if _endpoint_is_ours(session, model, stacks, plan)]
     _add_batch_jobs(session, plan, stacks)
     if not everything:
         if kept := [stack for stack in rest if stack in stacks.ours]:
@@ -92,13 +91,28 @@ def plan_teardown(session: Session, name: str, *, everything: bool, folder: Path
         return plan
 
     with noting(plan.problems, "Log groups"):
-        plan.log_groups = _log_groups(session, names, endpoint_is_ours)
+        plan.log_groups = _log_groups(session, names, hosted)
     qualifier = deployed_qualifier(stacks.ours.values()) or app_qualifier(folder)
     plan.bucket = assets_bucket(session, qualifier)
     with noting(plan.problems, f"Uploads in {plan.bucket}"):
         _add_uploads(session, plan)
     _add_shared_remains(session, plan, stacks)
     return plan
+
+
+def _endpoint_is_ours(session: Session, names: Names, stacks: Stacks, plan: Plan) -> bool:
+    """The tutorial's own endpoint has the starter's name, and its log is not ours either."""
+    if names.endpoint_stack in stacks.ours:
+        return True
+    with noting(plan.problems, f"The endpoint {names.endpoint}"):
+        if find_endpoint(session, names.endpoint) is None:
+            return True
+        plan.remains.append(
+            f"The endpoint {names.endpoint} is in none of these stacks, and goes on billing. To "
+            f"delete it: `aws sagemaker delete-endpoint --endpoint-name {names.endpoint} "
+            f"--region {session.region}`"
+        )
+    return False
 
 
 def _is_protected(stacks: Stacks, name: str) -> bool:
@@ -135,15 +149,15 @@ def _add_batch_jobs(session: Session, plan: Plan, stacks: Stacks) -> None:
             plan.batch_bucket = bucket
 
 
-def _log_groups(session: Session, names: Names, endpoint_is_ours: bool) -> list[str]:
+def _log_groups(session: Session, names: Names, hosted: list[Names]) -> list[str]:
     def starting(prefix: str) -> list[str]:
         pages = session.logs.get_paginator("describe_log_groups").paginate(
             logGroupNamePrefix=prefix
         )
         return [group["logGroupName"] for page in pages for group in page["logGroups"]]
 
-    hosted = (names.endpoint_log_group, names.component_log_group) if endpoint_is_ours else ()
-    return [*starting(names.log_group_prefix), *(g for g in hosted if g in starting(g))]
+    groups = (g for each in hosted for g in (each.endpoint_log_group, each.component_log_group))
+    return [*starting(names.log_group_prefix), *(g for g in groups if g in starting(g))]
 
 
 def _add_uploads(session: Session, plan: Plan) -> None:

@@ -10,10 +10,13 @@ from aws_cdk import aws_sns as sns
 
 from sagetext.app.outdated import mark_configured
 from sagetext.app.stack import BaseStack
+from sagetext.app.targets import further_models
 from sagetext.infra.api import TextApi
+from sagetext.infra.api.domain import Domain
 from sagetext.infra.api.keys import Key
 from sagetext.infra.monitoring import TextMonitoring
 from sagetext.infra.target import EndpointTarget
+from sagetext.lifecycle.models import describe_routing
 from sagetext.lifecycle.names import DEFAULT_KEY, Output, key_id_output
 from sagetext.settings import Settings
 
@@ -26,6 +29,7 @@ def add_api(
     """Adds the API, its monitoring and its outputs. `environment` has more proxy variables."""
     mark_configured(stack)
     keys = {name: Key(**key.model_dump()) for name, key in settings.keys.items()}
+    domain = _domain(settings)
     api = TextApi(
         stack,
         "Api",
@@ -41,6 +45,8 @@ def add_api(
         resource=settings.resource,
         task=settings.task,
         environment=environment,
+        models=further_models(settings),
+        domain=domain,
         web_adapter_layer=_layer(stack, settings.web_adapter_layer),
         access_logs=settings.access_logs,
         create_logging_role=settings.create_logging_role,
@@ -53,10 +59,26 @@ def add_api(
     CfnOutput(stack, Output.URL, value=api.url)
     CfnOutput(stack, Output.RESOURCE, value=settings.resource)
     CfnOutput(stack, Output.AUTH, value=settings.auth)
-    CfnOutput(stack, Output.CURL, value=_curl(stack, api, settings))
+    CfnOutput(stack, Output.CURL, value=_curl(stack, api, settings, domain))
+    CfnOutput(stack, Output.MODELS, value=describe_routing(settings.routing))
+    if domain and api.domain:
+        CfnOutput(stack, Output.DOMAIN_URL, value=domain.url)
+        CfnOutput(stack, Output.DOMAIN_TARGET, value=api.domain.target)
     for name, key in api.keys.items():
         CfnOutput(stack, key_id_output(name), value=key.key_id)
     return api
+
+
+def _domain(settings: Settings) -> Domain | None:
+    if settings.domain is None:
+        return None
+    name, _, base_path = settings.domain.partition("/")
+    return Domain(
+        name=name,
+        base_path=base_path or None,
+        certificate_arn=settings.certificate,
+        hosted_zone_id=settings.hosted_zone,
+    )
 
 
 def _layer(stack: BaseStack, arn: str | None) -> lambda_.ILayerVersion | None:
@@ -71,11 +93,12 @@ def _notices(stack: BaseStack, settings: Settings) -> sns.ITopic | None:
     return sns.Topic.from_topic_arn(stack, "Notices", arn)
 
 
-def _curl(stack: BaseStack, api: TextApi, settings: Settings) -> str:
+def _curl(stack: BaseStack, api: TextApi, settings: Settings, domain: Domain | None) -> str:
     """A command for a POSIX shell. It fetches the API key itself, so no output holds a key."""
     predicts = settings.handler or settings.task != "text-generation"
     body = {"input": _PROMPT} if predicts else {"input": _PROMPT, "length": 50}
-    words = ["curl", f"{api.url}/{'predict' if predicts else settings.resource}"]
+    url = domain.url if domain else api.url
+    words = ["curl", f"{url}/{'predict' if predicts else settings.resource}"]
     if api.keys:
         key = api.keys.get(DEFAULT_KEY) or next(iter(api.keys.values()))
         fetch = (

@@ -1,5 +1,8 @@
 """The checks and warnings of synthesis, beyond those of the settings themselves."""
 
+import contextlib
+from collections.abc import Iterator
+
 from aws_cdk import Annotations, Stack
 
 from sagetext.catalog.backends import capabilities
@@ -29,6 +32,7 @@ def check_arn_regions(settings: Settings) -> None:
     arns = {
         "kms_key": settings.kms_key,
         "web_adapter_layer": settings.web_adapter_layer,
+        "certificate": settings.certificate,
     }
     for key, arn in arns.items():
         if arn and settings.region and (region := arn.split(":")[3]) != settings.region:
@@ -68,3 +72,23 @@ def report_saved_defaults(endpoint: Stack, settings: Settings) -> None:
             Annotations.of(endpoint).add_info(applied)
         if warning:
             Annotations.of(endpoint).add_warning_v2("sagetext:saved-defaults", warning)
+
+
+def warn_of_mixed_backends(api: Stack, settings: Settings) -> None:
+    for model in settings.each_model():
+        if settings.traffic[model.names.model] and model.backend != settings.backend:
+            Annotations.of(api).add_warning_v2(
+                f"sagetext:backend-of-{model.names.model}",
+                f"{model.names.model} takes a share of the traffic on another backend than the "
+                "main model's, so a route or a field that only one of them has will fail at times.",
+            )
+
+
+@contextlib.contextmanager
+def naming_the_model(settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except SagetextError as error:
+        if settings.names.is_main:
+            raise
+        raise SagetextError(f"models.{settings.names.model}: {error}") from None

@@ -62,11 +62,12 @@ def add_pipeline_roles(
 
 
 def _target(environment: str, settings: Settings) -> PipelineTarget:
-    model = parse_optional_source(settings.model, settings.folder)
+    model, *others = (parse_optional_source(m.model, m.folder) for m in settings.each_model())
     return PipelineTarget(
         environment=environment,
         name=settings.name,
         region=settings.region or Aws.REGION,
         model=model if isinstance(model, S3Source) else None,
+        further_models=tuple(other for other in others if isinstance(other, S3Source)),
         kms_key=settings.kms_key,
     )

@@ -13,15 +13,23 @@ from typing import TYPE_CHECKING, Protocol
 from aws_cdk import Annotations, App, Stack
 from constructs import Construct
 
-from sagetext.app.checks import check_arn_regions, report_saved_defaults, warn_of_blocked_expiry
+from sagetext.app.checks import (
+    check_arn_regions,
+    naming_the_model,
+    report_saved_defaults,
+    warn_of_blocked_expiry,
+    warn_of_mixed_backends,
+)
 from sagetext.app.outdated import mark_configured
 from sagetext.app.pins import with_pinned_model
 from sagetext.app.stack import BaseStack
-from sagetext.catalog.backends import capabilities
+from sagetext.app.targets import other_backend, proxy_environment, target_of
 from sagetext.infra.hosting import Container
 from sagetext.infra.logs import encrypt_log_groups
 from sagetext.infra.target import EndpointTarget
 from sagetext.settings import Settings
+from sagetext.settings.cdk_context import ONLY_API
+from sagetext.settings.rollback import Rollback
 
 if TYPE_CHECKING:
     from sagetext.infra.backends.base import Backend
@@ -65,49 +73,44 @@ def add_stacks(app: App, settings: Settings, stacks: Stacks) -> None:
     """Adds the stacks that the settings need. Raises SagetextError if they cannot be deployed."""
     mark_configured(app)
     check_arn_regions(settings)
-    backend = _other_backend(settings)
-    warn_of_blocked_expiry(stacks.teardown(app, settings), settings)
-    if settings.existing_endpoint:
-        target = EndpointTarget(
-            endpoint_name=settings.existing_endpoint,
-            component_name=settings.existing_component,
-            backend=settings.backend,
-            streams=capabilities(settings.backend).streams and not settings.instance.serverless,
+    if app.node.try_get_context(ONLY_API):
+        # So that it reads no weights, and works where a model's folder is gone.
+        stacks.api(
+            app, settings, endpoint=target_of(settings), environment=proxy_environment(settings)
         )
-    else:
-        target = _add_model_stacks(app, settings, stacks, backend)
-    environment = backend.proxy_environment(settings) if backend else {}
-    stacks.api(app, settings, endpoint=target, environment=environment)
+        return
+    warn_of_blocked_expiry(stacks.teardown(app, settings), settings)
+    targets = []
+    for model in settings.each_model():
+        with naming_the_model(model):
+            own = not model.existing_endpoint
+            targets.append(_add_model_stacks(app, model, stacks) if own else target_of(model))
+    api = stacks.api(app, settings, endpoint=targets[0], environment=proxy_environment(settings))
+    warn_of_mixed_backends(api, settings)
     _put_in_order(app, settings)
 
 
 def add_placeholders(app: App, settings: Settings, reason: str) -> None:
     """Adds empty stacks that `cdk destroy` can find by name, and that `cdk deploy` refuses."""
-    for name in settings.names.stacks:
+    for name in settings.stack_names:
         Annotations.of(BaseStack(app, name, settings)).add_error(reason)
     _put_in_order(app, settings)
 
 
 def _put_in_order(app: App, settings: Settings) -> None:
-    children = (app.node.try_find_child(name) for name in settings.names.stacks)
-    for earlier, later in pairwise(child for child in children if isinstance(child, Stack)):
-        later.add_stack_dependency(earlier)
+    for model in settings.each_model():
+        children = (app.node.try_find_child(name) for name in model.names.stacks)
+        for earlier, later in pairwise(child for child in children if isinstance(child, Stack)):
+            later.add_stack_dependency(earlier)
 
 
-def _other_backend(settings: Settings) -> "Backend | None":
-    if capabilities(settings.backend).own_server:
-        return None
-    from sagetext.infra.backends import backend_for
-
-    return backend_for(settings.backend)
-
-
-def _add_model_stacks(
-    app: App, settings: Settings, stacks: Stacks, backend: "Backend | None"
-) -> EndpointTarget:
+def _add_model_stacks(app: App, settings: Settings, stacks: Stacks) -> EndpointTarget:
     """Adds one model's image stack, where it needs one, and its endpoint stack."""
-    settings, warnings = with_pinned_model(app, settings)
-    if backend:
+    if rollback := Rollback.of(settings):
+        warnings = [rollback.notice(settings)]
+    else:
+        settings, warnings = with_pinned_model(app, settings)
+    if backend := other_backend(settings):
         container = _backend_container(app, settings, stacks, backend)
         warnings += backend.warnings(settings)
     else:
@@ -117,7 +120,8 @@ def _add_model_stacks(
     assert isinstance(stack, Stack)
     for index, warning in enumerate(warnings):
         Annotations.of(stack).add_warning_v2(f"sagetext:model-{index}", warning)
-    report_saved_defaults(stack, settings)
+    if not rollback:
+        report_saved_defaults(stack, settings)
     return stack.target
 
 

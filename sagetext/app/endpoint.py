@@ -1,15 +1,16 @@
 """The contents of the endpoint stack."""
 
-from urllib.parse import quote
-
 from aws_cdk import CfnOutput
 
+from sagetext.account.pinning import deployed_identity
 from sagetext.app.outdated import mark_configured
 from sagetext.app.stack import BaseStack
 from sagetext.infra.endpoint import TextEndpoint
 from sagetext.infra.hosting import Container
+from sagetext.infra.target import template_text
 from sagetext.lifecycle.names import Output
 from sagetext.settings import Settings
+from sagetext.settings.rollback import Rollback
 
 
 def add_endpoint(stack: BaseStack, settings: Settings, container: Container) -> TextEndpoint:
@@ -34,9 +35,14 @@ def add_endpoint(stack: BaseStack, settings: Settings, container: Container) -> 
         log_retention=stack.log_retention,
     )
 
-    # Percent-encoded, so that CloudFormation cannot read part of a path as a dynamic reference.
-    model = quote(settings.image if settings.prebuilt else settings.model, safe="/\\:@?=%+~ ")
+    model = template_text(settings.image if settings.prebuilt else settings.model)
     model = container.model_package or model
+    if rollback := Rollback.of(settings):
+        model, digest = template_text(rollback.source) or rollback.tag, rollback.tag
+    else:
+        digest = deployed_identity(settings)
+    if digest:
+        CfnOutput(stack, Output.SOURCE_DIGEST, value=digest)
     CfnOutput(stack, Output.MODEL, value=model[:1024])
     CfnOutput(stack, Output.INSTANCE_TYPE, value=settings.instance_type)
     return endpoint

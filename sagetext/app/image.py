@@ -9,16 +9,20 @@ from sagetext.infra.image import Handler, ModelImage
 from sagetext.infra.logs import encrypt_log_groups
 from sagetext.models.source import parse_optional_source
 from sagetext.settings import Settings
+from sagetext.settings.rollback import Rollback
 
 
 def add_image(stack: BaseStack, settings: Settings) -> ModelImage:
     """Adds the build of our server with the model inside, and what batch jobs need to run it."""
     mark_configured(stack)
+    rollback = Rollback.of(settings)
     image = ModelImage(
         stack,
         "Image",
         name=settings.name,
-        model=parse_optional_source(settings.model, settings.folder, settings.base_model),
+        model=None
+        if rollback
+        else parse_optional_source(settings.model, settings.folder, settings.base_model),
         instance_type=settings.instance_type,
         image=settings.image,
         precision=settings.precision,
@@ -28,10 +32,14 @@ def add_image(stack: BaseStack, settings: Settings) -> ModelImage:
         hub_token_secret=settings.hub_token_secret,
         build_size=settings.build_size,
         keep_images=settings.keep_images,
+        kept_tag=rollback.tag if rollback else None,
+        label=settings.model,
         encryption_key=stack.encryption_key,
         log_retention=stack.log_retention,
     )
-    BatchJobs(stack, "Batch", name=settings.name, image=image, encryption_key=stack.encryption_key)
+    if settings.names.is_main:
+        key = stack.encryption_key
+        BatchJobs(stack, "Batch", name=settings.name, image=image, encryption_key=key)
     encrypt_log_groups(stack, stack.encryption_key)
     CfnOutput(
         stack,

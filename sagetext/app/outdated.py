@@ -22,7 +22,7 @@ def mark_configured(scope: IConstruct) -> None:
 
 
 def refuse_ignored_settings(app: App, settings: Settings) -> None:
-    children = (app.node.try_find_child(name) for name in settings.names.stacks)
+    children = (app.node.try_find_child(name) for name in settings.stack_names)
     current = app in _configured and all(
         isinstance(stack, BaseStack) and stack in _configured for stack in children if stack
     )

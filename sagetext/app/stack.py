@@ -20,13 +20,15 @@ class BaseStack(Stack):
         *,
         description: str | None = None,
     ) -> None:
-        tags = settings.tags | {DEPLOYMENT_TAG: settings.name}
+        tags = settings.tags | {DEPLOYMENT_TAG: settings.names.deployment}
         super().__init__(
             scope,
             stack_name,
             description=description,
             env=Environment(account=settings.account, region=settings.region),
-            synthesizer=DefaultStackSynthesizer(bucket_prefix=upload_prefix(settings.name)),
+            synthesizer=DefaultStackSynthesizer(
+                bucket_prefix=upload_prefix(settings.names.deployment)
+            ),
             tags=tags,
             permissions_boundary=_boundary(settings.permissions_boundary),
             termination_protection=settings.termination_protection,

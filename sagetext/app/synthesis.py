@@ -15,7 +15,7 @@ from sagetext.app.deployment import add_placeholders
 from sagetext.app.outdated import refuse_ignored_settings
 from sagetext.contract.errors import SagetextError
 from sagetext.settings import Settings
-from sagetext.settings.cdk_context import wants_names_only
+from sagetext.settings.cdk_context import ONLY_API, wants_names_only
 from sagetext.settings.file import load_settings
 
 AddDeployment = Callable[[App, Settings], object]
@@ -66,8 +66,9 @@ def synthesize(
         app = App(auto_synth=False)
         add_placeholders(app, settings, str(error))
     app.synth()
-    if not names_only and not settings.existing_endpoint:
-        print(f"{settings.name}: {cost_sentence(settings, None)}", file=sys.stderr)
+    for model in () if names_only or context.get(ONLY_API) else settings.each_model():
+        if not model.existing_endpoint:
+            print(f"{model.name}: {cost_sentence(model, None)}", file=sys.stderr)
 
 
 def _wants_ci(value: object) -> bool:

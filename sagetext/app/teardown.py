@@ -23,6 +23,7 @@ def add_teardown(stack: BaseStack, settings: Settings) -> EndpointTeardown:
         expires_after=_duration(settings.expires_after),
         idle_after=_duration(settings.idle_after),
         notify_email=settings.notify_email,
+        models=sorted(settings.models),
         log_retention=stack.log_retention,
     )
     encrypt_log_groups(stack, stack.encryption_key)

@@ -11,10 +11,10 @@ from sagetext.account.pricing import find_price
 from sagetext.account.quotas import find_quota
 from sagetext.account.session import Session
 from sagetext.account.transform_jobs import running_jobs
-from sagetext.catalog.instances import Instance
+from sagetext.catalog.instances import Instance, Platform
 from sagetext.catalog.prices import dollars
 from sagetext.contract.errors import SagetextError, suggestion
-from sagetext.lifecycle.batch_names import BatchOutput, Platform
+from sagetext.lifecycle.batch_names import BatchOutput
 from sagetext.settings import Settings
 
 # In place of a type that only endpoints offer, the smallest of these with as much memory.

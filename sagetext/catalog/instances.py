@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from enum import StrEnum
 
 SERVERLESS = "serverless"
 
@@ -35,6 +36,14 @@ _GPU_COUNTS = {
 }
 
 
+class Platform(StrEnum):
+    """The hardware that an image is built for."""
+
+    X86 = "x86"
+    GRAVITON = "graviton"
+    GPU = "gpu"
+
+
 @dataclass(frozen=True)
 class Instance:
     """A hosting type such as `ml.c6g.large`, or `serverless`."""
@@ -56,6 +65,12 @@ class Instance:
     @property
     def graviton(self) -> bool:
         return bool(re.match(r"[cmr]\d+g", self.family))
+
+    @property
+    def platform(self) -> "Platform":
+        if self.graviton:
+            return Platform.GRAVITON
+        return Platform.GPU if self.gpus else Platform.X86
 
     @property
     def local_disk(self) -> bool:

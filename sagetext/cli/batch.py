@@ -12,6 +12,7 @@ from sagetext.cli.options import (
     ApiKey,
     Context,
     Model,
+    ModelName,
     Precision,
     Profile,
     Region,
@@ -24,6 +25,7 @@ from sagetext.cli.request_options import with_request_options
 from sagetext.cli.signals import unwind_on_signals
 from sagetext.cli.target import client_for
 from sagetext.cli.terminal import say
+from sagetext.contract.attributes import MAIN_MODEL
 from sagetext.contract.errors import SagetextError
 
 if TYPE_CHECKING:
@@ -65,6 +67,7 @@ def batch(
     ] = None,
     url: Url = None,
     api_key: ApiKey = None,
+    model_name: ModelName = None,
     local: Annotated[bool, _flag("--local", "Run the model here, with no server.")] = False,
     model: Model = None,
     precision: Precision = None,
@@ -97,7 +100,7 @@ def batch(
     if local or sagemaker:
         _refuse("is not for --local or --sagemaker", url=url)
     if sagemaker:
-        _refuse("is not for --sagemaker", concurrency=concurrency)
+        _refuse("is not for --sagemaker", concurrency=concurrency, model_name=model_name)
     options |= {"num_return_sequences": count} if count != 1 else {}
     source = Source(
         file, Prompting(options, template, chat, predict, row_options, details, encoding)
@@ -121,10 +124,12 @@ def batch(
                 TransformBatch(session, settings, source, output), instance_type, instances, yes
             )
         elif local and unfinished:
-            settings = read_settings(context, model=model, precision=precision)
+            settings = read_settings(context, model_name, model=model, precision=precision)
             _run_here(settings, source, output, concurrency)
         elif unfinished:
-            with client_for(url, api_key, context, profile, region) as client:
+            # By the traffic shares, a row's text would depend on which model it happened to get.
+            chosen = model_name or MAIN_MODEL
+            with client_for(url, api_key, context, profile, region, chosen) as client:
                 _run_at_url(client, source, output, concurrency)
     failed = output.record.failed
     errors = f", of which {failed:,} failed: see their `error`" if failed else ""

@@ -53,7 +53,7 @@ def bench(
     counts = parse_counts(concurrency, "--concurrency")
     if plot:
         _check_plot(plot)
-    price = _hourly_price(context) if price is None else price
+    price = _hourly_price(context, model_name) if price is None else price
     with client_for(url, api_key, context, profile, region) as client:
         if api_key:
             # Other servers look for the key here.
@@ -77,8 +77,10 @@ def _check_plot(plot: Path) -> None:
         )
 
 
-def _hourly_price(context: list[str] | None) -> float | None:
+def _hourly_price(context: list[str] | None, model_name: str | None) -> float | None:
     settings = read_settings(context)
+    if model_name in settings.models:
+        settings = settings.for_model(model_name)
     hourly = hourly_estimate(settings.instance_type)
     if hourly is None:
         say(f"No price is known for {settings.instance_type}. Give --price.")

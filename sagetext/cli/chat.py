@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sagetext.cli import terminal
-from sagetext.cli.options import ApiKey, Context, Json, Profile, Region, Url
+from sagetext.cli.options import ApiKey, Context, Json, ModelName, Profile, Region, Url
 from sagetext.cli.request_options import with_request_options
 from sagetext.cli.target import client_for
 
@@ -36,6 +36,7 @@ def chat(
     *,
     options: dict[str, Any],
     as_json: Json = False,
+    model_name: ModelName = None,
     url: Url = None,
     api_key: ApiKey = None,
     context: Context = None,
@@ -52,7 +53,7 @@ def chat(
     typed = sys.stdin.isatty()
     label = bot_label or ("Bot:" if typed else None)
     history: list[str] = []
-    with client_for(url, api_key, context, profile, region) as client:
+    with client_for(url, api_key, context, profile, region, model_name) as client:
         for text in _messages(_typed_lines(user_label or "You:") if typed else _piped_lines()):
             try:
                 if as_json:

@@ -1,7 +1,7 @@
 """`sagetext deploy`."""
 
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -33,6 +33,10 @@ def deploy(
     skip_check: Annotated[
         bool, typer.Option("--skip-check", help="Deploy even if a check fails.")
     ] = False,
+    only: Annotated[
+        Literal["api"] | None,
+        typer.Option(help="`api` deploys keys, limits and shares alone, and ships no weights."),
+    ] = None,
     wait: Annotated[bool, typer.Option(help="Wait until a request succeeds.")] = True,
     url: Annotated[
         str | None, typer.Option(help="Send that request to this stage URL, such as a domain's.")
@@ -44,12 +48,15 @@ def deploy(
     Example: sagetext deploy -c env=dev
     """
     from sagetext.account import cdk
-    from sagetext.account.deploying import deploy_stacks, run_bootstrap
+    from sagetext.account.deploying import deploy_stacks, require_same_models, run_bootstrap
     from sagetext.account.deployment import find_deployment
+    from sagetext.account.dropped import remove_dropped_models
     from sagetext.account.pinning import record_pin
     from sagetext.account.session import open_session
     from sagetext.client.transport import stage_url
+    from sagetext.settings.cdk_context import ONLY_API
     from sagetext.settings.file import parse_context
+    from sagetext.settings.rollback import Rollback
 
     settings, overrides = read_settings(context), parse_context(context or [])
     if "ci" in overrides:
@@ -59,16 +66,22 @@ def deploy(
     session = open_session(settings, profile=profile, region=region)
     say(f"Deploying {settings.name} to {session.place}.")
     # Before the checks, which must judge the weights that will be deployed.
-    if news := record_pin(session, settings, keep=keep_pin):
-        say(news)
-    if _check(session, settings, skip_check):
+    for model in () if only else settings.each_model():
+        if not Rollback.of(model) and (news := record_pin(session, model, keep=keep_pin)):
+            say(news)
+    if only:
+        require_same_models(session, settings)
+        overrides[ONLY_API] = "true"
+    if _check(session, settings, skip_check, only_api=bool(only)):
         if not yes:
             confirm(f"Bootstrap {session.place} for the CDK? It makes a bucket, and admin roles.")
         run_bootstrap(session, settings, overrides)
-    deploy_stacks(session, settings, overrides, say)
+    deploy_stacks(session, settings, overrides, say, [settings.names.api_stack] if only else [])
+    remove_dropped_models(session, settings, say)
 
     deployment, weights = find_deployment(session, settings.name), None
-    if wait:
+    # The endpoints were not touched, and may well be torn down or asleep.
+    if wait and not only:
         from dataclasses import replace
 
         from sagetext.cli.smoke import wait_for_answer
@@ -76,17 +89,19 @@ def deploy(
 
         say("Waiting until a request succeeds...")
         reached = replace(deployment, url=url or deployment.url)
-        with Client.of(reached, deployment.api_key()) as client:
-            weights = wait_for_answer(client, settings, say)
+        key = deployment.api_key()
+        for model in reversed(settings.each_model()):
+            with Client.of(reached, key, model=model.names.model) as client:
+                weights = wait_for_answer(client, model, say)
     _report(session, settings, deployment.outputs, weights, as_json)
 
 
-def _check(session: "Session", settings: "Settings", skip: bool) -> bool:
+def _check(session: "Session", settings: "Settings", skip: bool, *, only_api: bool) -> bool:
     """Returns whether the region needs the CDK's bootstrap."""
     from sagetext.account.checks.findings import Result
     from sagetext.account.checks.run import BOOTSTRAP, run_checks
 
-    findings = run_checks(session, settings)
+    findings = run_checks(session, settings, only_api=only_api)
     say(findings_table(findings))
     failed = {finding.check for finding in findings if finding.result is Result.FAILED}
     if not skip and (blocking := sorted(failed - {BOOTSTRAP})):
@@ -104,7 +119,7 @@ def _report(
     weights: str | None,
     as_json: bool,
 ) -> None:
-    from sagetext.account.deployment import find_stacks
+    from sagetext.account.deployment import find_stacks, public_url
     from sagetext.account.failures import noting
     from sagetext.account.schedule import read_schedule
     from sagetext.lifecycle.names import Output
@@ -115,7 +130,7 @@ def _report(
         schedule = read_schedule(session, settings.names, stacks)
     for problem in unknown:
         say(problem)
-    url = f"{outputs[Output.URL].rstrip('/')}/{outputs[Output.RESOURCE]}"
+    url = public_url(outputs)
     curl = outputs[Output.CURL]
     if as_json:
         expires_at = schedule.expires_at if schedule else None
@@ -123,6 +138,11 @@ def _report(
         print_json({"name": settings.name, **result})
         return
     rows = [("URL", url), *([("Weights", weights)] if weights else [])]
+    if settings.models:
+        rows.append(("Traffic", ", ".join(f"{m} {n}%" for m, n in settings.traffic.items())))
+    if settings.domain and not settings.hosted_zone:
+        record = f"{settings.domain.partition('/')[0]} CNAME {outputs[Output.DOMAIN_TARGET]}"
+        rows.append(("DNS", f"The URL needs this record: {record}"))
     if schedule:
         now = datetime.now(UTC)
         rows.append(("Expires", describe_expiry(schedule.expires_at, schedule.idle_after, now)))

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from sagetext.cli import terminal
-from sagetext.cli.options import ApiKey, Context, Json, Profile, Region, Url
+from sagetext.cli.options import ApiKey, Context, Json, ModelName, Profile, Region, Url
 from sagetext.cli.request_options import with_request_options
 from sagetext.cli.target import client_for
 from sagetext.contract.errors import SagetextError
@@ -33,6 +33,7 @@ def generate(
     count: Annotated[int, typer.Option("--count", "-n", help="How many continuations.")] = 1,
     stream: Annotated[bool, typer.Option(help="Print the text as it comes.")] = True,
     as_json: Json = False,
+    model_name: ModelName = None,
     url: Url = None,
     api_key: ApiKey = None,
     context: Context = None,
@@ -44,7 +45,7 @@ def generate(
     Example: sagetext generate "The dog" --length 18 --temperature 0
     """
     text = _prompt(prompt, file)
-    with client_for(url, api_key, context, profile, region) as client:
+    with client_for(url, api_key, context, profile, region, model_name) as client:
         if as_json:
             output = client.generate_many(text, count, **options)
             print(json.dumps({"input": text, "output": output}))

@@ -1,5 +1,7 @@
 """`sagetext local`."""
 
+import contextlib
+import functools
 import json
 import os
 import shlex
@@ -12,6 +14,7 @@ from sagetext.catalog.backends import capabilities
 from sagetext.cli.options import Context, Json, Model, Port, Precision, read_settings
 from sagetext.cli.signals import stop_on_signals, unwind_on_signals
 from sagetext.cli.terminal import say
+from sagetext.contract.attributes import MAIN_MODEL
 from sagetext.contract.deadlines import BUFFERED_GATEWAY_LIMIT
 from sagetext.contract.errors import SagetextError
 from sagetext.contract.logs import FORMAT_VARIABLE
@@ -37,15 +40,25 @@ def local(
     Example: sagetext local --port 8000 -c streaming=true
     """
     from sagetext.cli.model_setup import prepare_for_serving
-    from sagetext.local.stack import LocalStack
-    from sagetext.local.supervisor import SupervisedServer
+    from sagetext.local.stack import LocalModel, LocalStack
+    from sagetext.local.supervisor import SupervisedServer, watch_all
 
     settings = read_settings(context, model=model, precision=precision)
     _check(settings, api_key)
     os.environ.setdefault(FORMAT_VARIABLE, "text")
     # Made first, so that a port in use is reported before a long download.
+    servers: dict[str, SupervisedServer] = {}
+    further = {
+        name: LocalModel(
+            functools.partial(lambda name: servers[name].url, name),
+            own.traffic,
+            settings.for_model(name).task,
+        )
+        for name, own in settings.models.items()
+    }
     stack = LocalStack(
-        lambda: server.url,
+        lambda: servers[MAIN_MODEL].url,
+        models=further,
         port=port,
         name=settings.name,
         task=settings.task,
@@ -59,18 +72,19 @@ def local(
         environment={ProxyVariable.ENDPOINT_STREAMS: json.dumps(not settings.instance.serverless)},
     )
     with unwind_on_signals():
-        server_environment = prepare_for_serving(settings)
+        environments = {m.names.model: prepare_for_serving(m) for m in settings.each_model()}
 
     stopping = stop_on_signals()
-    server: SupervisedServer = SupervisedServer(server_environment, stopping, say)
-    with server:
-        say("Starting the model server.")
-        server.start()
-        if stopping.is_set():
-            return
+    with contextlib.ExitStack() as running:
+        for name, environment in environments.items():
+            say(f"Starting the server of {name}." if further else "Starting the model server.")
+            servers[name] = running.enter_context(SupervisedServer(environment, stopping, say))
+            servers[name].start()
+            if stopping.is_set():
+                return
         with stack:
             _announce(settings, stack.url, stack.runtime_url, api_key, as_json)
-            server.watch()
+            watch_all(list(servers.values()), stopping)
             say("Stopping, once the requests in flight are answered. Ctrl-C again stops now.")
 
 

@@ -23,11 +23,16 @@ Port = Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on
 Model = Annotated[
     str | None, typer.Option(help="A Hub id, folder, .tar.gz or s3:// address to use instead.")
 ]
+ModelName = Annotated[
+    str | None, typer.Option(help="One of several models: main, or a NAME from [models.NAME].")
+]
 Precision = Annotated[str | None, typer.Option(help="exact or fast.")]
 
 
-def read_settings(context: list[str] | None, **flags: str | None) -> "Settings":
-    """The settings in force here. A flag that was given wins over `-c` and the file."""
+def read_settings(
+    context: list[str] | None, model_name: str | None = None, **flags: str | None
+) -> "Settings":
+    """The settings in force here, as one model has them. A flag wins over `-c` and the file."""
     from pathlib import Path
 
     from sagetext.settings.file import find_settings_file, load_settings, parse_context
@@ -36,4 +41,10 @@ def read_settings(context: list[str] | None, **flags: str | None) -> "Settings":
     # A path typed in a shell counts from the shell's folder, not from the settings file's.
     if "model" in given and Path(given["model"]).exists():
         given["model"] = str(Path(given["model"]).resolve())
-    return load_settings(find_settings_file(), parse_context(context or []) | given)
+    path, overrides = find_settings_file(), parse_context(context or [])
+    if (
+        model_name
+        and not (own := load_settings(path, overrides).for_model(model_name)).names.is_main
+    ):
+        given = {f"models.{own.names.model}.{key}": value for key, value in given.items()}
+    return load_settings(path, overrides | given).for_model(model_name)

@@ -1,6 +1,7 @@
 """What the commands that act on an account share: their options, questions and output."""
 
 import json
+import re
 import sys
 from collections.abc import Iterable
 from dataclasses import asdict, is_dataclass
@@ -12,7 +13,7 @@ import typer
 from sagetext.cli.options import read_settings
 from sagetext.cli.terminal import write_text
 from sagetext.contract.errors import SagetextError
-from sagetext.lifecycle.durations import format_duration
+from sagetext.lifecycle.durations import format_duration, parse_duration
 
 if TYPE_CHECKING:
     from sagetext.account.checks.findings import Finding
@@ -58,6 +59,24 @@ def _plain(value: Any) -> object:
     if isinstance(value, timedelta):
         return format_duration(value)
     return asdict(value) if is_dataclass(value) and not isinstance(value, type) else str(value)
+
+
+def parse_since(text: str, now: datetime) -> datetime:
+    """A duration back from now, or a time in ISO 8601, which is local unless it has a zone."""
+    try:
+        if re.match(r"\s*\d{4}-", text):
+            start = datetime.fromisoformat(text.strip()).astimezone(UTC)
+        else:
+            # Whoever writes 7 means hours or days, and must not be shown seven seconds.
+            start = now - parse_duration(text) if re.search("[a-zA-Z]", text) else now
+    except ValueError:
+        start = now
+    if start >= now:
+        raise SagetextError(
+            f"--since is {text!r}. Write a duration such as 30m or 7d, or a time in the past, such "
+            "as 2026-01-31T09:00."
+        )
+    return start
 
 
 def local_time(time: datetime, now: datetime) -> str:

@@ -25,6 +25,7 @@ _BECAUSE = {
     "expired": "expires_after had passed",
     "idle": "it had no request for idle_after",
     "requested": "`sagetext teardown` was run",
+    "dropped": "the model had left the settings",
 }
 
 
@@ -58,7 +59,9 @@ def status(
         return
     settings = reporting.settings_for(name, context)
     session = open_session(settings, profile=profile, region=region)
-    found = read_status(session, settings.name, now, settings.existing_endpoint)
+    existing = {model.names.model: model.existing_endpoint for model in settings.each_model()}
+    found = read_status(session, settings.name, now, existing)
+    everyone = [found, *found.models.values()]
     if show_key or key_name:
         found.key = find_deployment(session, settings.name).api_key(key_name)
         if found.key is None:
@@ -72,17 +75,22 @@ def status(
         if name:
             restore += f", in the app's folder, with the settings that give the name {name}"
         show(columns([("Deployment", f"{found.name} in {session.place}"), *_rows(found, now)]))
-        if found.state is State.TORN_DOWN:
+        for model, its in found.models.items():
+            show("\n" + columns([("Further model", model), *_rows(its, now)]))
+        if any(each.state is State.TORN_DOWN for each in everyone):
             show(f"\nTo bring it back, with the same URL and key: {restore}")
-        if found.log:
-            show("\nThe container's last lines:", *found.log)
-    raise typer.Exit(FAILED if found.state is State.FAILED else INCOMPLETE * bool(found.unknown))
+        for each in (each for each in everyone if each.log):
+            whose = "" if each is found else f" of {each.name}"
+            show(f"\nThe container's last lines{whose}:", *each.log)
+    failed = any(each.state is State.FAILED for each in everyone)
+    raise typer.Exit(FAILED if failed else INCOMPLETE * any(each.unknown for each in everyone))
 
 
 def _rows(found: "Status", now: datetime) -> Iterator[tuple[str, str]]:
     facts = {
         "State": found.state,
         "URL": found.url,
+        "Traffic": _share(found),
         "Key": found.key,
         "Instances": _instances(found.instances),
         "Model": found.model,
@@ -105,6 +113,13 @@ def _rows(found: "Status", now: datetime) -> Iterator[tuple[str, str]]:
     yield from (("Stack", f"{n} is {s}") for n, s in found.stacks.items() if s not in settled)
     yield from (("Failure", failure) for failure in found.failures)
     yield from (("Unknown", part) for part in found.unknown)
+
+
+def _share(found: "Status") -> str | None:
+    is_further = "/" in found.name
+    if found.traffic is None:
+        return "none: the API does not use it" if is_further else None
+    return f"{found.traffic}%" if is_further or found.models else None
 
 
 def _cost(cost: "Cost", now: datetime) -> str:

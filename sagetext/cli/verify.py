@@ -7,7 +7,17 @@ from typing import Annotated
 import typer
 
 from sagetext.cli import terminal
-from sagetext.cli.options import ApiKey, Context, Json, Model, Profile, Region, Url, read_settings
+from sagetext.cli.options import (
+    ApiKey,
+    Context,
+    Json,
+    Model,
+    ModelName,
+    Profile,
+    Region,
+    Url,
+    read_settings,
+)
 from sagetext.cli.target import client_for
 
 # 1 is any command's error, and 2 is a wrong option.
@@ -40,6 +50,7 @@ def verify(
         str | None, typer.Option(help="The file's, such as cp1252, if not UTF-8 or UTF-16.")
     ] = None,
     as_json: Json = False,
+    model_name: ModelName = None,
     url: Url = None,
     api_key: ApiKey = None,
     context: Context = None,
@@ -57,7 +68,7 @@ def verify(
     from sagetext.verify.run import verify_deployment
     from sagetext.verify.summary import summary
 
-    settings = read_settings(context, model=model, precision=precision)
+    settings = read_settings(context, model_name, model=model, precision=precision)
 
     def fetch() -> ModelFiles:
         from sagetext.account.session import open_session
@@ -80,7 +91,7 @@ def verify(
         saved_defaults=settings.saved_defaults if saved_defaults is None else saved_defaults,
         generation=settings.generation.stated,
     )
-    with client_for(url, api_key, context, profile, region) as client:
+    with client_for(url, api_key, context, profile, region, settings.names.model) as client:
         report = verify_deployment(client, plan, None if recorded_only else fetch)
     terminal.write_text((json.dumps(report.as_json()) if as_json else summary(report)) + "\n")
     if not report.passed:

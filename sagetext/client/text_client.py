@@ -1,6 +1,7 @@
 """The client's methods, one for each route."""
 
 import json
+import re
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
@@ -10,7 +11,9 @@ from sagetext.client.options import ChatOptions, Options
 from sagetext.client.schemas import Schema, json_schema_of, parsed, require_whole
 from sagetext.client.transport import RequestError
 from sagetext.contract import sse
+from sagetext.contract.attributes import MODEL_HEADER
 from sagetext.contract.deadlines import MAX_TIMEOUT
+from sagetext.contract.errors import SagetextError
 
 if TYPE_CHECKING:
     import boto3
@@ -36,6 +39,7 @@ class ChatReply:
 class Client:
     """Calls a stage URL. Every failure is a SagetextError, and no request is ever retried.
 
+    `model` chooses among several models, where requests would otherwise go by their shares.
     `session` signs the requests, for `auth = "iam"`. `timeout` is the longest silence to wait
     through, in seconds; by default the deployment's own `timeout` always comes first.
     """
@@ -45,6 +49,7 @@ class Client:
         url: str,
         api_key: str | None = None,
         *,
+        model: str | None = None,
         resource: str = "gettext",
         session: "boto3.Session | None" = None,
         timeout: float = MAX_TIMEOUT + 10,
@@ -53,6 +58,10 @@ class Client:
         self.resource = resource
         # Holds the URL and the credentials, for a call that no method here makes.
         self.http = transport.open_http(self.url, api_key, session, timeout)
+        if model is not None:
+            if not re.fullmatch(r"[\w.-]+", model, re.ASCII):
+                raise SagetextError(f"{model!r} is not a model's name. `/v1/models` lists them.")
+            self.http.headers[MODEL_HEADER] = model
 
     @classmethod
     def for_deployment(
@@ -62,19 +71,22 @@ class Client:
         profile: str | None = None,
         region: str | None = None,
         key_name: str | None = None,
+        model: str | None = None,
     ) -> Self:
         """Finds the URL and the key with your AWS credentials."""
         from sagetext.account.deployment import find_deployment
         from sagetext.account.session import open_session
 
         deployment = find_deployment(open_session(profile=profile, region=region), name)
-        return cls.of(deployment, deployment.api_key(key_name))
+        return cls.of(deployment, deployment.api_key(key_name), model=model)
 
     @classmethod
-    def of(cls, deployment: "Deployment", api_key: str | None) -> Self:
+    def of(cls, deployment: "Deployment", api_key: str | None, *, model: str | None = None) -> Self:
         """For a deployment that has been found already."""
         session = deployment.session.boto if deployment.auth == "iam" else None
-        return cls(deployment.url, api_key, resource=deployment.resource, session=session)
+        return cls(
+            deployment.url, api_key, model=model, resource=deployment.resource, session=session
+        )
 
     @overload
     def generate(self, prompt: str, *, schema: None = None, **options: Unpack[Options]) -> str: ...

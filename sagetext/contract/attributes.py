@@ -21,6 +21,11 @@ HEARTBEAT = "heartbeat"
 WEIGHTS = "weights"
 PRECISION = "precision"
 REPLY_HEADERS = {WEIGHTS: "x-sagetext-weights", PRECISION: "x-sagetext-precision"}
+# Comes before that fingerprint in a build's log.
+FINGERPRINT_LABEL = "Fingerprint of the weights:"
+# Between the caller and the proxy: the model that is asked for, and the one that answered.
+MODEL_HEADER = "x-sagetext-model"
+MAIN_MODEL = "main"
 
 
 def encode_attributes(attributes: Mapping[str, str]) -> str:

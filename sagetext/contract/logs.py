@@ -17,14 +17,14 @@ def log(event: str, *, level: str = "INFO", **fields: Any) -> None:
     if level == "INFO" and os.environ.get(LEVEL_VARIABLE) == "WARNING":
         return
     if os.environ.get(FORMAT_VARIABLE) == "text":
-        line = _as_text(event, level, fields)
+        line = as_text(event, level, fields)
     else:
         line = json.dumps({"level": level, "event": event, **fields}, default=str)
     sys.stderr.write(line + "\n")
     sys.stderr.flush()
 
 
-def _as_text(event: str, level: str, fields: dict[str, Any]) -> str:
+def as_text(event: str, level: str, fields: dict[str, Any]) -> str:
     """`request route=gettext status=200`, with any traceback indented below it."""
     traceback = "".join(fields.pop("traceback", ()))
     words = [event] if level == "INFO" else [f"{level.lower()}:", event]

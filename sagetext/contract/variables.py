@@ -2,6 +2,8 @@
 
 from enum import StrEnum
 
+from sagetext.contract.backends import TRITON_METADATA
+
 
 class ProxyVariable(StrEnum):
     ENDPOINT_NAME = "ENDPOINT_NAME"
@@ -21,6 +23,18 @@ class ProxyVariable(StrEnum):
     TASK = "TASK"
     # The `[generation]` table as JSON, for a backend whose requests the proxy writes.
     GENERATION = "GENERATION"
+    # The further models as JSON: each name's `traffic`, and its own `variables`.
+    MODELS = "MODELS"
+
+
+# These describe the main model, so a further one never inherits them.
+PER_MODEL_VARIABLES = frozenset(
+    {
+        *(ProxyVariable.ENDPOINT_NAME, ProxyVariable.COMPONENT_NAME, ProxyVariable.BACKEND),
+        *(ProxyVariable.ENDPOINT_STREAMS, ProxyVariable.TASK, ProxyVariable.GENERATION),
+        TRITON_METADATA,
+    }
+)
 
 
 class ServerVariable(StrEnum):

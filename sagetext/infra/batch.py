@@ -6,7 +6,6 @@ from aws_cdk import aws_kms as kms
 from aws_cdk import aws_s3 as s3
 from constructs import Construct
 
-from sagetext.catalog.instances import Instance
 from sagetext.infra.acknowledgments import acknowledge, acknowledge_wildcard
 from sagetext.infra.grants import allow
 from sagetext.infra.image import ModelImage
@@ -14,7 +13,6 @@ from sagetext.infra.logs import log_group_arn
 from sagetext.lifecycle.batch_names import (
     JOB_LOG_GROUP,
     BatchOutput,
-    Platform,
     batch_pattern,
     batch_prefix,
 )
@@ -51,7 +49,7 @@ class BatchJobs(Construct):
         self._allow_reporting(name)
         outputs = {
             BatchOutput.IMAGE: image.image_uri,
-            BatchOutput.PLATFORM: _platform(image.instance).value,
+            BatchOutput.PLATFORM: image.instance.platform.value,
             BatchOutput.ROLE: self.role.role_arn,
             BatchOutput.BUCKET: self.bucket.bucket_name,
         }
@@ -111,9 +109,3 @@ class BatchJobs(Construct):
                 conditions={"Bool": {"kms:GrantIsForAWSResource": "true"}},
             )
         )
-
-
-def _platform(instance: Instance) -> Platform:
-    if instance.graviton:
-        return Platform.GRAVITON
-    return Platform.GPU if instance.gpus else Platform.X86

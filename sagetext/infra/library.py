@@ -1,7 +1,9 @@
 """What a CDK app of your own needs, in one place. docs/constructs.md describes it."""
 
 from sagetext.infra.api import TextApi
+from sagetext.infra.api.domain import Domain
 from sagetext.infra.api.keys import Key
+from sagetext.infra.api.models import FurtherModel
 from sagetext.infra.endpoint import TextEndpoint
 from sagetext.infra.hosting import Container
 from sagetext.infra.image import Handler, ModelImage
@@ -11,8 +13,10 @@ from sagetext.infra.teardown import EndpointTeardown
 
 __all__ = [
     "Container",
+    "Domain",
     "EndpointTarget",
     "EndpointTeardown",
+    "FurtherModel",
     "Handler",
     "Key",
     "ModelImage",

@@ -9,6 +9,8 @@ from constructs import Construct
 from sagetext.catalog.backends import capabilities
 from sagetext.infra.api import TextApi
 from sagetext.infra.endpoint.server_metrics import server_metric
+from sagetext.infra.target import EndpointTarget
+from sagetext.lifecycle.names import Names
 
 _PERIOD = Duration.minutes(5)
 _SLOW_SHARE_OF_TIMEOUT = 0.8
@@ -16,7 +18,7 @@ _VARIANT_METRICS = "{AWS/SageMaker,EndpointName,VariantName}"
 
 
 class TextMonitoring(Construct):
-    """Watches an API and, by name, the endpoint behind it.
+    """Watches an API and, by name, the endpoints behind it.
 
     :param api: What to watch.
     :param topic: Told when an alarm goes off. By default, nobody is.
@@ -27,6 +29,9 @@ class TextMonitoring(Construct):
     ) -> None:
         super().__init__(scope, id)
         self._api = api
+        names = Names(api.name)
+        self._models = [(names, api.endpoint)]
+        self._models += [(names.of(name), model.endpoint) for name, model in api.models.items()]
         stage = api.rest_api.deployment_stage
         slow_ms = round(api.timeout.to_milliseconds() * _SLOW_SHARE_OF_TIMEOUT)
         self.alarms = [
@@ -60,24 +65,16 @@ class TextMonitoring(Construct):
             dashboard_name=f"{api.name}-{Aws.REGION}",
             widgets=[
                 [cloudwatch.AlarmWidget(alarm=a, title=a.node.id, width=6) for a in self.alarms],
-                [
-                    _graph("API requests", *traffic),
-                    _graph(
-                        "Endpoint invocations",
-                        self._endpoint("Invocations", "Sum"),
-                        self._endpoint("Invocation4XXErrors", "Sum"),
-                        self._endpoint("Invocation5XXErrors", "Sum"),
-                    ),
-                    _graph(
-                        "Model latency (microseconds)",
-                        self._endpoint("ModelLatency", "p50"),
-                        self._endpoint("ModelLatency", "p99"),
-                    ),
-                ],
+                [_graph("API requests", *traffic), *_endpoint_graphs("", api.endpoint)],
             ],
         )
-        if capabilities(api.endpoint.backend).own_server:
-            self.dashboard.add_widgets(*self._server_graphs())
+        for names, target in self._models:
+            title = "" if names.is_main else f"{names.model}: "
+            graphs = _endpoint_graphs(title, target) if title else []
+            if capabilities(target.backend).own_server:
+                graphs += _server_graphs(title, names)
+            if graphs:
+                self.dashboard.add_widgets(*graphs)
 
     def _alarm(
         self, id: str, metric: cloudwatch.IMetric, *, threshold: int, meaning: str
@@ -97,8 +94,13 @@ class TextMonitoring(Construct):
             f"{function.node.id}Throttles": (function.metric_throttles(period=_PERIOD), "Lambda")
             for function in self._api.functions
         }
-        if capabilities(self._api.endpoint.backend).own_server:
-            limits["QueueThrottles"] = (self._server("throttled", "Sum"), "The server's queue")
+        for names, target in self._models:
+            if capabilities(target.backend).own_server:
+                id, whose = (
+                    ("", "The server") if names.is_main else (f"-{names.model}", names.model)
+                )
+                metric = _server(names, "throttled", "Sum")
+                limits[f"QueueThrottles{id}"] = (metric, f"{whose}'s queue")
         return [
             self._alarm(
                 id, metric, threshold=5, meaning=f"{who} turned away five requests or more."
@@ -106,36 +108,46 @@ class TextMonitoring(Construct):
             for id, (metric, who) in limits.items()
         ]
 
-    def _server_graphs(self) -> list[cloudwatch.IWidget]:
-        return [
-            _graph(
-                "Sequences",
-                self._server("running", "Maximum"),
-                self._server("queued", "Maximum"),
-            ),
-            _graph("Tokens generated", self._server("generated_tokens", "Sum")),
-            _graph("Time to first token", self._server("first_token_ms", "Average")),
-        ]
 
-    def _server(self, field: str, statistic: str) -> cloudwatch.Metric:
-        return server_metric(self._api.name, field).with_(statistic=statistic, period=_PERIOD)
+def _endpoint_graphs(title: str, target: EndpointTarget) -> list[cloudwatch.IWidget]:
+    counts = ("Invocations", "Invocation4XXErrors", "Invocation5XXErrors")
+    return [
+        _graph(f"{title}Endpoint invocations", *(_endpoint(target, n, "Sum") for n in counts)),
+        _graph(
+            f"{title}Model latency (microseconds)",
+            *(_endpoint(target, "ModelLatency", statistic) for statistic in ("p50", "p99")),
+        ),
+    ]
 
-    def _endpoint(self, name: str, statistic: str) -> cloudwatch.IMetric:
-        target = self._api.endpoint
-        if not (target.variant_name or target.component_name):
-            terms = f'EndpointName="{target.endpoint_name}" MetricName="{name}"'
-            return cloudwatch.MathExpression(
-                expression=f"SEARCH('{_VARIANT_METRICS} {terms}', '{statistic}')",
-                label=f"{name} {statistic}",
-                period=_PERIOD,
-            )
-        return cloudwatch.Metric(
-            namespace="AWS/SageMaker",
-            metric_name=name,
-            dimensions_map=target.dimensions,
-            statistic=statistic,
+
+def _server_graphs(title: str, names: Names) -> list[cloudwatch.IWidget]:
+    peaks = (_server(names, field, "Maximum") for field in ("running", "queued"))
+    return [
+        _graph(f"{title}Sequences", *peaks),
+        _graph(f"{title}Tokens generated", _server(names, "generated_tokens", "Sum")),
+        _graph(f"{title}Time to first token", _server(names, "first_token_ms", "Average")),
+    ]
+
+
+def _server(names: Names, field: str, statistic: str) -> cloudwatch.Metric:
+    return server_metric(names.name, field).with_(statistic=statistic, period=_PERIOD)
+
+
+def _endpoint(target: EndpointTarget, name: str, statistic: str) -> cloudwatch.IMetric:
+    if not (target.variant_name or target.component_name):
+        terms = f'EndpointName="{target.endpoint_name}" MetricName="{name}"'
+        return cloudwatch.MathExpression(
+            expression=f"SEARCH('{_VARIANT_METRICS} {terms}', '{statistic}')",
+            label=f"{name} {statistic}",
             period=_PERIOD,
         )
+    return cloudwatch.Metric(
+        namespace="AWS/SageMaker",
+        metric_name=name,
+        dimensions_map=target.dimensions,
+        statistic=statistic,
+        period=_PERIOD,
+    )
 
 
 def _graph(title: str, *metrics: cloudwatch.IMetric) -> cloudwatch.GraphWidget:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from urllib.parse import quote
 
 from aws_cdk import Aws, Token
 from aws_cdk import aws_iam as iam
@@ -57,9 +58,14 @@ class EndpointTarget:
         )
 
 
+def template_text(text: str) -> str:
+    """Percent-encoded, so that CloudFormation cannot read part of a path as a dynamic reference."""
+    return quote(text, safe="/\\:@?=%+~ ")
+
+
 def check_name(name: str) -> None:
-    """A deployment's name goes into resource names, log groups and ARNs."""
-    if not re.fullmatch(NAME, name):
+    """A deployment's name, or `DEPLOYMENT/MODEL`, goes into resource names, log groups and ARNs."""
+    if not all(re.fullmatch(NAME, part) for part in name.split("/", 1)):
         raise SagetextError(
             f"The name {name!r} will not do. Use up to 40 lower-case letters, digits and single "
             "hyphens, starting with a letter."

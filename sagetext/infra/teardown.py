@@ -1,5 +1,6 @@
 """Deleting a deployment's endpoint stack when its time is up, with no laptop involved."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 
 from aws_cdk import ArnFormat, Duration, Stack
@@ -28,6 +29,8 @@ class EndpointTeardown(Construct):
         expires_after: Time since the last change to any of the stacks. Default: never.
         idle_after: Time in service without a request. Default: never.
         notify_email: Warned of an expiry, and told of a teardown. Default: nobody.
+        models: The further models, whose stacks are `NAME-Endpoint-MODEL` and `NAME-Image-MODEL`.
+            Those of any other model are deleted, once the API has stopped using it.
         log_retention: Default: two weeks.
     """
 
@@ -40,10 +43,12 @@ class EndpointTeardown(Construct):
         expires_after: Duration | None = None,
         idle_after: Duration | None = None,
         notify_email: str | None = None,
+        models: Sequence[str] = (),
         log_retention: logs.RetentionDays = logs.RetentionDays.TWO_WEEKS,
     ) -> None:
         super().__init__(scope, id)
         self._names = Names(name)
+        self._models = [self._names, *map(self._names.of, models)]
         lifetimes = Lifetimes(_timedelta(expires_after), _timedelta(idle_after))
         self.function = python_function(
             self,
@@ -60,14 +65,16 @@ class EndpointTeardown(Construct):
             },
         )
         self.topic = self._add_topic(notify_email) if notify_email else None
-        if lifetimes.shortest:
-            self._allow_teardown()
-            self._schedule(lifetimes.shortest)
+        if models:
+            self.function.add_environment(Variable.MODELS.value, ",".join(models))
+        # Even with no lifetime, since nothing here can tell that a model has just been dropped.
+        self._allow_teardown(of_main=lifetimes.shortest is not None)
+        self._schedule(lifetimes.shortest)
         if lifetimes.idle_after:
             self._allow_counting_requests()
 
-    def _schedule(self, shortest: timedelta) -> None:
-        minutes = 5 if shortest >= timedelta(hours=1) else 1
+    def _schedule(self, shortest: timedelta | None) -> None:
+        minutes = 1 if shortest and shortest < timedelta(hours=1) else 5
         events.Rule(
             self,
             "Schedule",
@@ -75,36 +82,40 @@ class EndpointTeardown(Construct):
             targets=[targets.LambdaFunction(self.function)],
         )
 
-    def _allow_teardown(self) -> None:
+    def _allow_teardown(self, *, of_main: bool) -> None:
         # CloudFormation deletes with the stack's own role, so this one needs nothing of SageMaker.
+        names, further = self._names, self._names.of("*")
         stacks = {
-            name: self._arn("cloudformation", "stack", f"{name}/*") for name in self._names.stacks
+            name: self._arn("cloudformation", "stack", f"{name}/*")
+            for name in (*names.stacks, *further.own_stacks)
         }
         allow(
             self.function,
             ["cloudformation:DescribeStacks", "cloudformation:DescribeStackEvents"],
             *stacks.values(),
         )
-        allow(self.function, ["cloudformation:DeleteStack"], stacks[self._names.endpoint_stack])
+        deletable = [*([names.endpoint_stack] if of_main else []), *further.own_stacks]
+        allow(self.function, ["cloudformation:DeleteStack"], *map(stacks.__getitem__, deletable))
         for arn in stacks.values():
-            acknowledge_wildcard(self, arn, "One named stack's ARN ends in a random id.")
-        records = {
-            record: self._arn("ssm", "parameter", self._names.parameter_prefix[1:] + record)
-            for record in Record
-        }
-        allow(self.function, ["ssm:GetParameter"], *records.values())
-        allow(
-            self.function,
-            ["ssm:PutParameter"],
-            records[Record.LAST_TEARDOWN],
-            records[Record.WARNED_OF],
-        )
+            acknowledge_wildcard(self, arn, "A stack's ARN ends in a random id.")
+        allow(self.function, ["cloudformation:ListStacks"], "*")
+        acknowledge_wildcard(self, "*", "ListStacks and GetMetricData take no resource.")
+
+        def parameters(*records: Record) -> list[str]:
+            paths = (record.parameter(each) for each in (names, further) for record in records)
+            return [self._arn("ssm", "parameter", path[1:]) for path in dict.fromkeys(paths)]
+
+        written = parameters(Record.LAST_TEARDOWN, Record.WARNED_OF)
+        read = [*parameters(Record.LAST_DEPLOY, Record.POSTPONED_UNTIL), *written]
+        allow(self.function, ["ssm:GetParameter"], *read)
+        allow(self.function, ["ssm:PutParameter"], *written)
+        for arn in (arn for arn in written if "*" in arn):
+            acknowledge_wildcard(self, arn, "A dropped model's name is no longer in the settings.")
 
     def _allow_counting_requests(self) -> None:
-        endpoint = self._arn("sagemaker", "endpoint", self._names.endpoint)
-        allow(self.function, ["sagemaker:DescribeEndpoint"], endpoint)
+        endpoints = [self._arn("sagemaker", "endpoint", each.endpoint) for each in self._models]
+        allow(self.function, ["sagemaker:DescribeEndpoint"], *endpoints)
         allow(self.function, ["cloudwatch:GetMetricData"], "*")
-        acknowledge_wildcard(self, "*", "GetMetricData takes no resource.")
 
     def _add_topic(self, email: str) -> sns.Topic:
         topic = sns.Topic(self, "Notices", topic_name=self._names.notices_topic, enforce_ssl=True)

@@ -21,14 +21,6 @@ class BatchOutput(StrEnum):
     KEY = "BatchKey"
 
 
-class Platform(StrEnum):
-    """The hardware that an image was built for."""
-
-    X86 = "x86"
-    GRAVITON = "graviton"
-    GPU = "gpu"
-
-
 def batch_prefix(deployment: str) -> str:
     """Starts the name of the bucket, and of each job and its model."""
     return f"{deployment}-batch-"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from botocore.exceptions import ClientError
 
 from sagetext.lifecycle.durations import format_duration, parse_duration
-from sagetext.lifecycle.names import Names
+from sagetext.lifecycle.names import DEPLOYMENT_TAG, Names
 from sagetext.lifecycle.records import Record, Records
 
 if TYPE_CHECKING:
@@ -39,11 +39,17 @@ def describe_stack(cloudformation: "CloudFormationClient", name: str) -> "StackT
 
 
 def describe_stacks(
-    cloudformation: "CloudFormationClient", names: Names
+    cloudformation: "CloudFormationClient", *models: Names
 ) -> "dict[str, StackTypeDef]":
-    """Those of the deployment's stacks that exist, by name."""
-    found = {name: describe_stack(cloudformation, name) for name in names.stacks}
+    """Those of these models' stacks that exist, by name. The shared ones are among them."""
+    wanted = dict.fromkeys(name for names in models for name in names.stacks)
+    found = {name: describe_stack(cloudformation, name) for name in wanted}
     return {name: stack for name, stack in found.items() if stack}
+
+
+def stack_owner(stack: "StackTypeDef") -> str | None:
+    """The deployment that the stack belongs to, or None for somebody else's stack."""
+    return next((t["Value"] for t in stack.get("Tags", []) if t["Key"] == DEPLOYMENT_TAG), None)
 
 
 def in_progress(stack: "StackTypeDef") -> bool:

@@ -4,9 +4,12 @@ A function runs for 15 minutes and a build can take longer, so the function hand
 knows to a new invocation of itself.
 """
 
+import contextlib
+import functools
 import json
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from botocore.exceptions import BotoCoreError, ClientError
@@ -19,7 +22,9 @@ from sagetext.lifecycle.expiry import describe_stack
 from sagetext.lifecycle.image_copy import ImageCopy
 from sagetext.lifecycle.images import ImageUri
 from sagetext.lifecycle.log_retention import set_retention
+from sagetext.lifecycle.names import Names
 from sagetext.lifecycle.results import Images, Objects
+from sagetext.lifecycle.versions import Origin, Versions
 
 if TYPE_CHECKING:
     from boto3 import Session
@@ -93,7 +98,14 @@ class ArtifactJob:
         if self._results.has(self._wanted["Name"]):
             return True
         if "Source" in self._wanted:
-            return self._copy().step()
+            return self._copy(ImageUri.parse(self._wanted["Source"])).step()
+        if "Project" not in self._wanted:
+            raise SagetextError(
+                f"The version that was rolled back to, {self._wanted['Name']}, is not kept here. "
+                "Choose one from `sagetext history`, or run `sagetext rollback --undo`."
+            )
+        if built := self._built_elsewhere():
+            return self._copy(built).step()
         # No stack owns the log group, since the rollback of a failed deploy would delete it.
         set_retention(self._session.client("logs"), self._wanted)
         self._progress["BuildId"] = self._builds.start(self._wanted["Project"])
@@ -114,8 +126,37 @@ class ArtifactJob:
             self._results.prune(keep=0)
         return True
 
-    def _copy(self) -> ImageCopy:
-        source = ImageUri.parse(self._wanted["Source"])
+    def _built_elsewhere(self) -> ImageUri | None:
+        """The same image in another model's repository, as when a canary is promoted."""
+        if "Origin" not in self._wanted:
+            return None
+        ecr, tag = self._session.client("ecr"), self._wanted["Name"]
+        account = self._context.invoked_function_arn.split(":")[4]
+        for names, origin in self._versions.in_other_models(tag):
+            # A dropped model's record outlives its repository.
+            with contextlib.suppress(ecr.exceptions.RepositoryNotFoundException):
+                if Images(ecr, names.repository).has(tag):
+                    self._progress["Fingerprint"] = origin.fingerprint
+                    return ImageUri(account, ecr.meta.region_name, names.repository, tag)
+        return None
+
+    @functools.cached_property
+    def _versions(self) -> Versions:
+        return Versions(self._session.client("ssm"), Names(self._wanted["Model"]))
+
+    def _record_origin(self) -> bool:
+        tag, origin = self._wanted["Name"], Origin(**self._wanted["Origin"])
+        # Synthesis reads no remote model, so only the build knows its fingerprint.
+        fingerprint = (
+            origin.fingerprint
+            or self._progress.get("Fingerprint")
+            or self._versions.origins().get(tag, Origin()).fingerprint
+            or ("BuildId" in self._progress and self._builds.fingerprint(self._progress["BuildId"]))
+        )
+        self._versions.add(tag, replace(origin, fingerprint=fingerprint or ""))
+        return True
+
+    def _copy(self, source: ImageUri) -> ImageCopy:
         return ImageCopy(
             self._session.client("ecr", region_name=source.region),
             source,
@@ -134,6 +175,11 @@ class ArtifactJob:
         return True
 
     def _tidy(self) -> None:
+        try:
+            if "Origin" in self._wanted:
+                self._retrying(self._record_origin)
+        except (BotoCoreError, ClientError) as error:
+            log("origin_unrecorded", level="WARNING", error=str(error))
         # The endpoint runs the previous result until its own stack has been updated.
         previous = self._event.get("OldResourceProperties", {}).get("Name", "")
         try:

@@ -16,6 +16,7 @@ _BECAUSE = {
     Reason.EXPIRED: "its expires_after had passed",
     Reason.IDLE: "it had no request for its idle_after",
     Reason.REQUESTED: "someone ran sagetext teardown",
+    Reason.DROPPED: "its model had left the settings",
 }
 
 
@@ -26,7 +27,7 @@ class Notices:
         self._sns = sns
         self._topic_arn = topic_arn
         self._names = names
-        self._target = f"--name {names.name} --region {sns.meta.region_name}"
+        self._target = f"--name {names.deployment} --region {sns.meta.region_name}"
 
     def expiring(self, due: datetime) -> bool:
         return self._send(
@@ -36,11 +37,15 @@ class Notices:
         )
 
     def torn_down(self, teardown: Teardown) -> bool:
+        way_back = (
+            " The URL, the keys and the image remain. To bring it back, run this in the app's "
+            "folder:\n\n    sagetext deploy"
+        )
         return self._send(
             "was torn down",
             f"The endpoint {self._names.endpoint} was deleted at {_utc(teardown.at)}, because "
-            f"{_BECAUSE[teardown.reason]}. It no longer bills. The URL, the keys and the image "
-            "remain. To bring it back, run this in the app's folder:\n\n    sagetext deploy",
+            f"{_BECAUSE[teardown.reason]}. It no longer bills."
+            + ("" if teardown.reason is Reason.DROPPED else way_back),
         )
 
     def failed(self, teardown: Teardown) -> bool:

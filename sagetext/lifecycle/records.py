@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from botocore.exceptions import ClientError
 
+from sagetext.contract.attributes import MAIN_MODEL
 from sagetext.lifecycle.names import Names
 
 if TYPE_CHECKING:
@@ -22,12 +23,20 @@ class Record(StrEnum):
     LAST_TEARDOWN = "last-teardown"
     # The expiry about which an email has gone out.
     WARNED_OF = "warned-of"
+    VERSIONS = "versions"
+
+    def parameter(self, names: Names) -> str:
+        """A deploy and a postponement count for all of a deployment's models."""
+        shared = self in (Record.LAST_DEPLOY, Record.POSTPONED_UNTIL)
+        return (names.of(MAIN_MODEL) if shared else names).parameter_prefix + self
 
 
 class Reason(StrEnum):
     EXPIRED = "expired"
     IDLE = "idle"
     REQUESTED = "requested"
+    # The model has left the settings.
+    DROPPED = "dropped"
 
 
 class Outcome(StrEnum):
@@ -51,17 +60,17 @@ class Records:
 
     def __init__(self, ssm: "SSMClient", names: Names) -> None:
         self._ssm = ssm
-        self._prefix = names.parameter_prefix
+        self._names = names
 
     def time(self, record: Record) -> datetime | None:
-        text = self._read(record)
+        text = self.read(record)
         return datetime.fromisoformat(text) if text else None
 
     def set_time(self, record: Record, time: datetime) -> None:
-        self._write(record, time.isoformat())
+        self.write(record, time.isoformat())
 
     def last_teardown(self) -> Teardown | None:
-        text = self._read(Record.LAST_TEARDOWN)
+        text = self.read(Record.LAST_TEARDOWN)
         if not text:
             return None
         saved = json.loads(text)
@@ -76,22 +85,35 @@ class Records:
         # A parameter holds 4 KB, and SSM reads double braces as a reference to another.
         detail = teardown.detail[:600].replace("{{", "{ {")
         saved = asdict(teardown) | {"at": teardown.at.isoformat(), "detail": detail}
-        self._write(Record.LAST_TEARDOWN, json.dumps(saved))
+        self.write(Record.LAST_TEARDOWN, json.dumps(saved))
 
     def clear(self) -> list[str]:
         """Delete every record, and return the names of those that existed."""
-        parameters = [self._prefix + record for record in Record]
+        parameters = [record.parameter(self._names) for record in Record]
         return self._ssm.delete_parameters(Names=parameters).get("DeletedParameters", [])
 
-    def _read(self, record: Record) -> str | None:
+    def read(self, record: Record) -> str | None:
         try:
-            return self._ssm.get_parameter(Name=self._prefix + record)["Parameter"]["Value"]
+            return self._ssm.get_parameter(Name=record.parameter(self._names))["Parameter"]["Value"]
         except ClientError as error:
             if error.response["Error"]["Code"] == "ParameterNotFound":
                 return None
             raise
 
-    def _write(self, record: Record, text: str) -> None:
+    def write(self, record: Record, text: str) -> None:
         self._ssm.put_parameter(
-            Name=self._prefix + record, Value=text, Type="String", Overwrite=True
+            Name=record.parameter(self._names), Value=text, Type="String", Overwrite=True
         )
+
+
+def recorded_models(ssm: "SSMClient", names: Names) -> list[Names]:
+    """The deployment's models that have a record, whether or not they still have stacks."""
+    path = names.of(MAIN_MODEL).parameter_prefix
+    pages = ssm.get_paginator("get_parameters_by_path").paginate(
+        Path=path.rstrip("/"), Recursive=True
+    )
+    recorded = (each["Name"] for page in pages for each in page["Parameters"])
+    models = {
+        name.removeprefix(path).rpartition("/")[0] for name in recorded if name.startswith(path)
+    }
+    return [names.of(model or MAIN_MODEL) for model in sorted(models)]

@@ -1,9 +1,10 @@
-"""One scheduled check of a deployment, which deletes its endpoint stack when that is due.
+"""One scheduled check of a deployment, which deletes each endpoint stack when that is due.
 
 It may run at any moment and any number of times. Whatever it cannot find out, it takes as a
 reason to delete nothing.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from enum import StrEnum
@@ -11,14 +12,17 @@ from typing import TYPE_CHECKING
 
 from botocore.exceptions import ClientError
 
-from sagetext.lifecycle.expiry import Clock, describe_stacks, in_progress, read_clock
+from sagetext.contract.logs import log
+from sagetext.lifecycle.expiry import Clock, describe_stacks, in_progress, read_clock, stack_owner
 from sagetext.lifecycle.idleness import had_requests
+from sagetext.lifecycle.models import models_among, routed_models, stack_names
 from sagetext.lifecycle.names import Names
 from sagetext.lifecycle.notices import Notices
 from sagetext.lifecycle.records import Outcome, Reason, Record, Records, Teardown
 
 if TYPE_CHECKING:
     from boto3 import Session
+    from mypy_boto3_cloudformation import CloudFormationClient
     from mypy_boto3_cloudformation.type_defs import StackTypeDef
 
 # Between two stacks of one deploy nothing is in progress, so a quiet period must also pass.
@@ -33,6 +37,8 @@ class Variable(StrEnum):
     EXPIRES_AFTER = "EXPIRES_AFTER"
     IDLE_AFTER = "IDLE_AFTER"
     TOPIC_ARN = "TOPIC_ARN"
+    # The further models in the settings, separated by commas.
+    MODELS = "MODELS"
 
 
 class Finding(StrEnum):
@@ -55,7 +61,43 @@ class Lifetimes:
         return min(filter(None, (self.expires_after, self.idle_after)), default=None)
 
 
+class Snapshot:
+    """A deployment's stacks at one moment, so that deleting one does not put off the others.
+
+    `wanted` has the further models in the settings.
+    """
+
+    def __init__(
+        self, cloudformation: "CloudFormationClient", names: Names, wanted: Collection[str] = ()
+    ) -> None:
+        self._cloudformation = cloudformation
+        self._last_events: dict[str, datetime] = {}
+        known = [stack for model in wanted for stack in names.of(model).own_stacks]
+        try:
+            known += stack_names(cloudformation)
+        except ClientError as error:
+            log("stacks_unlisted", level="ERROR", error=str(error))
+        self.models = models_among(names, known)
+        self.stacks = {
+            name: stack
+            for name, stack in describe_stacks(cloudformation, *self.models).items()
+            if name in names.stacks or stack_owner(stack) == names.deployment
+        }
+        self._in_use = {*wanted, *routed_models(self.stacks.get(names.api_stack))}
+
+    def is_dropped(self, names: Names) -> bool:
+        return not names.is_main and names.model not in self._in_use
+
+    def last_event(self, stack_name: str) -> datetime:
+        if stack_name not in self._last_events:
+            events = self._cloudformation.describe_stack_events(StackName=stack_name)["StackEvents"]
+            self._last_events[stack_name] = max(event["Timestamp"] for event in events)
+        return self._last_events[stack_name]
+
+
 class Watch:
+    """Of one model. Any change to any of the deployment's stacks counts as a deploy."""
+
     def __init__(
         self, session: "Session", names: Names, lifetimes: Lifetimes, topic_arn: str | None = None
     ) -> None:
@@ -67,50 +109,48 @@ class Watch:
         self._records = Records(session.client("ssm"), names)
         self._notices = Notices(session.client("sns"), topic_arn, names)
 
-    def look(self, now: datetime) -> Finding:
-        stacks = describe_stacks(self._cloudformation, self._names)
+    def look(self, now: datetime, snapshot: Snapshot | None = None) -> Finding:
+        snapshot = snapshot or Snapshot(self._cloudformation, self._names)
+        stacks, dropped = snapshot.stacks, snapshot.is_dropped(self._names)
         stack = stacks.get(self._names.endpoint_stack)
         self._follow_up(stack)
+        if dropped and stack is None:
+            # The image goes once the endpoint that ran it has gone.
+            stack = stacks.get(self._names.image_stack)
         if stack is None or stack["StackStatus"] == "REVIEW_IN_PROGRESS":
             return Finding.NO_ENDPOINT
         if any(in_progress(each) for each in stacks.values()):
             return Finding.CHANGING
 
         clock = read_clock(stacks.values(), self._records)
-        self._warn(clock, now)
-        reason = self._reason(clock, now)
+        if not dropped:
+            self._warn(clock, now)
+        reason = Reason.DROPPED if dropped else self._reason(clock, now, snapshot)
         if reason is None:
             return Finding.NOT_DUE
-        if any(self._changed_lately(each, now) for each in stacks.values()):
+        # A stack's own time is when its change began, which can be an hour before it ended.
+        still_for = min(STILL_FOR, self._lifetimes.shortest or STILL_FOR)
+        if any(now - snapshot.last_event(name) < still_for for name in stacks):
             return Finding.CHANGING
         return self._delete(stack, Teardown(now, reason))
 
-    def _reason(self, clock: Clock, now: datetime) -> Reason | None:
+    def _reason(self, clock: Clock, now: datetime, snapshot: Snapshot) -> Reason | None:
         expires_after, idle_after = self._lifetimes.expires_after, self._lifetimes.idle_after
         if expires_after and now >= clock.due(expires_after):
             return Reason.EXPIRED
-        if idle_after and now >= clock.due(idle_after) and self._idle(now - idle_after, now):
-            return Reason.IDLE
-        return None
+        if not idle_after or now < clock.due(idle_after):
+            return None
+        return Reason.IDLE if self._idle(now - idle_after, now, snapshot) else None
 
-    def _idle(self, since: datetime, now: datetime) -> bool:
+    def _idle(self, since: datetime, now: datetime, snapshot: Snapshot) -> bool:
         endpoint = self._sagemaker.describe_endpoint(EndpointName=self._names.endpoint)
         variants = [variant["VariantName"] for variant in endpoint.get("ProductionVariants", [])]
         if endpoint["EndpointStatus"] != "InService" or not variants:
             return False
         # The minutes that a new or updated endpoint took to start were not idle ones.
-        if self._last_event(self._names.endpoint_stack) > since:
+        if snapshot.last_event(self._names.endpoint_stack) > since:
             return False
         return not had_requests(self._cloudwatch, self._names, variants, since, now)
-
-    def _changed_lately(self, stack: "StackTypeDef", now: datetime) -> bool:
-        """A stack's own time is when its change began, which can be an hour before it ended."""
-        still_for = min(STILL_FOR, self._lifetimes.shortest or STILL_FOR)
-        return now - self._last_event(stack["StackName"]) < still_for
-
-    def _last_event(self, stack_name: str) -> datetime:
-        events = self._cloudformation.describe_stack_events(StackName=stack_name)["StackEvents"]
-        return max(event["Timestamp"] for event in events)
 
     def _warn(self, clock: Clock, now: datetime) -> None:
         lifetime = self._lifetimes.expires_after
@@ -131,7 +171,8 @@ class Watch:
         except ClientError as error:
             self._fail(stack, teardown, error.response["Error"].get("Message", str(error)))
             return Finding.REFUSED
-        if not self._known_to_fail(stack):
+        is_endpoint = stack["StackName"] == self._names.endpoint_stack
+        if is_endpoint and not self._known_to_fail(stack):
             self._records.set_last_teardown(teardown)
         return Finding.DELETING
 

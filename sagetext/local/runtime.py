@@ -45,10 +45,12 @@ class LocalRuntime(WebServer):
         self.endpoint_name = endpoint_name
         # Seconds for a plain invocation, and for the first byte of a stream.
         self.plain_limit = plain_limit
+        # Further endpoints, by name.
+        self.others: dict[str, Callable[[], str | None]] = {}
 
     def _container(self, name: str) -> str | None:
         if name != self.endpoint_name:
-            return None
+            return self.others[name]() if name in self.others else None
         return self._container_url() if callable(self._container_url) else self._container_url
 
     def _answer(self, request: HttpRequest) -> Reply:

@@ -1,9 +1,10 @@
 """The whole path from a stage URL to a model server, on loopback."""
 
 import contextlib
+import json
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import botocore.session
 from botocore.config import Config
@@ -16,6 +17,14 @@ from sagetext.local.gateway import LocalGateway
 from sagetext.local.runtime import REGION, LocalRuntime
 from sagetext.proxy.core import Proxy
 from sagetext.proxy.endpoint import ClientFactory
+
+
+class LocalModel(NamedTuple):
+    """A further model behind the same URL."""
+
+    container_url: Callable[[], str | None]
+    traffic: int = 0
+    task: str = "text-generation"
 
 
 class LocalStack:
@@ -41,6 +50,7 @@ class LocalStack:
         stage: str = "stage",
         cors_origins: Iterable[str] = (),
         environment: Mapping[str, str] | None = None,
+        models: Mapping[str, LocalModel] | None = None,
     ) -> None:
         self.runtime = LocalRuntime(container_url, Names(name).endpoint)
         self.runtime_url = self.runtime.url
@@ -54,6 +64,13 @@ class LocalStack:
             ProxyVariable.AUTH: "none" if api_key is None else "bearer" if bearer else "key",
             **(environment or {}),
         }
+        further = {}
+        for model_name, model in (models or {}).items():
+            endpoint = Names(name).of(model_name).endpoint
+            self.runtime.others[endpoint] = model.container_url
+            own = {ProxyVariable.ENDPOINT_NAME: endpoint, ProxyVariable.TASK: model.task}
+            further[model_name] = {"traffic": model.traffic, "variables": own}
+        variables[ProxyVariable.MODELS] = json.dumps(further)
         clients = loopback_clients(self.runtime_url)
 
         def function(deadlines: Deadlines, *, streams: bool) -> Proxy:

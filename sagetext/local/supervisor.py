@@ -6,7 +6,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from typing import Self
 
 import psutil
@@ -115,6 +116,18 @@ class SupervisedServer:
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
+
+
+def watch_all(servers: Sequence[SupervisedServer], stopping: threading.Event) -> None:
+    """Keeps them running until `stopping` is set, or until one cannot be started again."""
+    with ThreadPoolExecutor(len(servers)) as threads:
+        watches = [threads.submit(server.watch) for server in servers]
+        # A wait without a timeout can sleep through a signal.
+        while not wait(watches, timeout=0.1, return_when=FIRST_COMPLETED).done:
+            pass
+        stopping.set()
+    for watch in watches:
+        watch.result()
 
 
 def _free_port() -> int:

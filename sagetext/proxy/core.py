@@ -1,27 +1,33 @@
 """One request, from its route to its reply. Both functions and `sagetext local` run this."""
 
+import contextlib
 import itertools
 import json
 import time
 import traceback
 from collections.abc import Generator, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
 from sagetext.contract import sse
+from sagetext.contract.attributes import MAIN_MODEL, MODEL_HEADER
 from sagetext.contract.bodies import check_size, parse_body
 from sagetext.contract.errors import ApiError, Protocol
 from sagetext.contract.logs import log
 from sagetext.contract.routes import GETTEXT, Route, find_route, route_table
 from sagetext.contract.text import decode_text
 from sagetext.proxy import pages, tensors
-from sagetext.proxy.adapters.base import Adapter, Call, SagetextAdapter
-from sagetext.proxy.config import ProxyConfig
+from sagetext.proxy.adapters.base import Call
+from sagetext.proxy.adapters.replies import described_model
 from sagetext.proxy.cors import cors_headers, preflight
 from sagetext.proxy.endpoint import ClientFactory, Clients, Endpoint
-from sagetext.proxy.failures import broken_stream
+from sagetext.proxy.failures import NotServingError, broken_stream
 from sagetext.proxy.gateway_rules import ANY_PATH
 from sagetext.proxy.messages import REQUEST_ID_HEADER, Reply, Request
+from sagetext.proxy.models import Model, Models
 
-_HEALTH_REPLIES = {
+_NAMING_A_MODEL = ("completions", "chat_completions", "responses", "tokenize", "detokenize")
+_HEALTH_REPLIES: dict[str, dict[str, Any]] = {
     "health": {"status": "ok"},
     "kserve_live": {"live": True},
     "kserve_ready": {"ready": True},
@@ -36,9 +42,9 @@ class Proxy:
     def __init__(
         self, environ: Mapping[str, str], make_client: ClientFactory, *, streaming: bool
     ) -> None:
-        self.config = ProxyConfig.read(environ)
+        self.models = Models(environ)
+        self.config = self.models.main.config
         self.routes = route_table(self.config.resource)
-        self.adapter = _adapter(self.config.backend, environ)
         self.clients = Clients(make_client, self.config)
         self.streaming = streaming
 
@@ -47,25 +53,26 @@ class Proxy:
         return _Exchange(self, request).reply()
 
 
-def _adapter(backend: str, environ: Mapping[str, str]) -> Adapter:
-    if backend == "sagetext":
-        return SagetextAdapter()
-    # Left until here, so that our own backend's cold start does not load the others.
-    from sagetext.proxy.adapters.registry import adapter_for
-
-    return adapter_for(backend, environ)
-
-
 class _Exchange:
     def __init__(self, proxy: Proxy, request: Request) -> None:
         self._proxy = proxy
         self._request = request
         self._started = time.monotonic()
-        self._endpoint = Endpoint(proxy.clients, proxy.config, request, streaming=proxy.streaming)
+        # All are made now, so that each counts its deadline from the request's start.
+        self._endpoints = {
+            name: Endpoint(proxy.clients, model.config, request, streaming=proxy.streaming)
+            for name, model in proxy.models.all.items()
+        }
+        # None until one has been chosen.
+        self._model: Model | None = None if proxy.models.several else proxy.models.main
         # Known even where the method is wrong, so that the 405 has the route's own shape.
         matches = (route for route in proxy.routes if route.parameters(request.path) is not None)
         self._route = next(matches, None)
         self._protocol = self._route.protocol if self._route else _protocol_near(request.path)
+
+    @property
+    def _endpoint(self) -> Endpoint:
+        return self._endpoints[self._model.name if self._model else MAIN_MODEL]
 
     def reply(self) -> Reply:
         try:
@@ -81,6 +88,7 @@ class _Exchange:
             REQUEST_ID_HEADER: self._request.request_id,
             "x-content-type-options": "nosniff",
             **self._endpoint.reply_headers,
+            **({MODEL_HEADER: self._model.name} if self._model else {}),
             **cors_headers(self._proxy.config.cors_origins, self._request.headers),
         }
         if isinstance(reply.body, bytes):
@@ -100,15 +108,69 @@ class _Exchange:
         if route.name == "openapi":
             return pages.openapi(config, request.base_path)
         if route.name in _HEALTH_REPLIES:
-            self._endpoint.require_ready()
-            return Reply.of_json(_HEALTH_REPLIES[route.name])
+            return Reply.of_json(self._health(route))
+        if route.name == "models" and self._proxy.models.several:
+            return Reply.of_json({"object": "list", "data": self._listed_models()})
         check_size(len(request.body))
         if route.name == "kserve_infer":
             return self._infer(route)
 
         body = request.body if route.method == "POST" else b"{}"
-        answer = self._proxy.adapter.answer(self._call(route, body), self._endpoint)
+        answer = self._ask(self._call(route, body))
         return Reply(200, _not_empty(answer)) if isinstance(answer, bytes) else self._stream(answer)
+
+    def _health(self, route: Route) -> dict[str, Any]:
+        """The status is the main model's, which answers for any share that cannot."""
+        models = self._proxy.models
+        asked = models.asked_for(self._request.headers.get(MODEL_HEADER), None)
+        self._model = asked or models.main
+        self._endpoint.require_ready()
+        if asked or route.name != "health":
+            return dict(_HEALTH_REPLIES[route.name])
+        states = dict.fromkeys(models.all, "ok")
+        for name in states.keys() - {MAIN_MODEL}:
+            try:
+                self._endpoints[name].require_ready()
+            except ApiError as error:
+                states[name] = error.type
+        return {**_HEALTH_REPLIES[route.name], "models": states}
+
+    def _listed_models(self) -> list[dict[str, Any]]:
+        """It asks no endpoint, which would wake one that sleeps and keep an idle one billing."""
+        models = self._proxy.models.all.values()
+        return [described_model(model.name) | {"traffic": model.traffic} for model in models]
+
+    def _ask(self, call: Call) -> bytes | Iterator[bytes]:
+        models = self._proxy.models
+        name = call.payload.get("model") if call.route.name in _NAMING_A_MODEL else None
+        if in_path := call.parameters.get("model"):
+            # A Triton repository names its own models, and refuses an unknown one itself.
+            theirs = call.route.protocol is Protocol.KSERVE and not models.knows(in_path)
+            name = MAIN_MODEL if theirs and MODEL_HEADER not in self._request.headers else in_path
+        asked = models.asked_for(self._request.headers.get(MODEL_HEADER), name)
+        if asked or not call.route.generates:
+            return self._ask_model(asked or models.main, call)
+        shared = models.by_share(call.payload.get("user"))
+        if shared is not models.main:
+            with contextlib.suppress(NotServingError):
+                return self._ask_model(shared, call)
+        return self._ask_model(models.main, call)
+
+    def _ask_model(self, model: Model, call: Call) -> bytes | Iterator[bytes]:
+        self._model = model
+        if self._proxy.models.several and self._proxy.models.knows(
+            call.parameters.get("model", "")
+        ):
+            parameters = {**call.parameters, "model": model.served_name}
+            call = replace(call, parameters=parameters, path=call.route.path.format(**parameters))
+        answer = model.adapter.answer(call, self._endpoint)
+        if not isinstance(answer, bytes):
+            # The status waits for the first event, so that an early failure keeps its own.
+            return itertools.chain([_not_empty(next(answer, b""))], answer)
+        if call.route.name == "model" and self._proxy.models.several:
+            named = {"id": model.name, "traffic": model.traffic}
+            return json.dumps(json.loads(answer) | named).encode()
+        return answer
 
     def _infer(self, route: Route) -> Reply:
         json_length = self._request.headers.get(tensors.HEADER)
@@ -118,7 +180,7 @@ class _Exchange:
         call = self._call(
             route, json.dumps(payload, ensure_ascii=False, separators=(",", ":")).encode()
         )
-        answer = self._proxy.adapter.answer(call, self._endpoint)
+        answer = self._ask(call)
         whole = answer if isinstance(answer, bytes) else b"".join(answer)
         return tensors.tensor_reply(_not_empty(whole), outputs)
 
@@ -134,10 +196,7 @@ class _Exchange:
         return Call(route, path, plain, payload, self._request.request_id, parameters)
 
     def _stream(self, events: Iterator[bytes]) -> Reply:
-        # The status waits for the first event, so that an early failure keeps its own.
-        first = _not_empty(next(events, b""))
-        body = self._relay(itertools.chain([first], events))
-        return Reply(200, body, sse.CONTENT_TYPE, {"cache-control": "no-cache"})
+        return Reply(200, self._relay(events), sse.CONTENT_TYPE, {"cache-control": "no-cache"})
 
     def _relay(self, events: Iterator[bytes]) -> Generator[bytes, None, None]:
         status = _HUNG_UP
@@ -171,6 +230,8 @@ class _Exchange:
             level="ERROR" if status >= 500 else "INFO",
             request_id=self._request.request_id,
             route=self._route.name if self._route else None,
+            model=self._model.name if self._model else None,
+            key_id=self._request.key_id,
             status=status,
             ms=round((time.monotonic() - self._started) * 1000, 1),
             **({"aws_error": self._endpoint.error_code} if self._endpoint.error_code else {}),

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Mapping
 
-from sagetext.contract.attributes import REPLY_HEADERS
+from sagetext.contract.attributes import MODEL_HEADER, REPLY_HEADERS
 from sagetext.proxy.messages import REQUEST_ID_HEADER, Reply
 
-_EXPOSED = ", ".join((REQUEST_ID_HEADER, "retry-after", *REPLY_HEADERS.values()))
+_EXPOSED = ", ".join((REQUEST_ID_HEADER, "retry-after", MODEL_HEADER, *REPLY_HEADERS.values()))
 _HEADER_NAMES = re.compile(r"[A-Za-z0-9_, -]{1,2000}")
 
 

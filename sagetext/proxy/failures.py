@@ -20,6 +20,10 @@ _DENIALS = ("AccessDeniedException", "AccessDenied")
 _SERVICE_FAULTS = ("InternalFailure", "InternalDependencyException", "ServiceUnavailable")
 
 
+class NotServingError(ApiError):
+    """The endpoint is gone, asleep or starting, so it has done no work on the request."""
+
+
 class ContainerError(ApiError):
     """The container's own 4xx or 5xx. `text` is what SageMaker kept of its body."""
 
@@ -65,7 +69,7 @@ def timed_out(config: ProxyConfig) -> ApiError:
 
 
 def endpoint_gone(config: ProxyConfig) -> ApiError:
-    return ApiError(
+    return NotServingError(
         503,
         f"The endpoint of {config.deployment_name} is not running: it has expired, was torn down "
         "or is still being created. `sagetext deploy` or `cdk deploy --all` brings it back, at "
@@ -93,7 +97,7 @@ def explain(error: ClientError | BotoCoreError, config: ProxyConfig) -> ApiError
     if code in ("ValidationError", "ValidationException"):
         return _validation_error(message.lower(), config)
     if code == "ModelNotReadyException":
-        return ApiError(503, "The endpoint is starting. Try again shortly.", retry_after=10)
+        return NotServingError(503, "The endpoint is starting. Try again shortly.", retry_after=10)
     if code in _THROTTLES:
         return ApiError(429, "The endpoint has too many requests. Try again.", retry_after=1)
     if code in _DENIALS:
@@ -123,7 +127,7 @@ def _model_error(response: Mapping[str, Any], message: str, config: ProxyConfig)
 
 def _validation_error(message: str, config: ProxyConfig) -> ApiError:
     if "no capacity" in message:
-        return ApiError(
+        return NotServingError(
             503,
             "The endpoint had scaled to zero, and this request is waking it. That takes some "
             "minutes: try again.",

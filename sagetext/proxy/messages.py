@@ -29,6 +29,8 @@ class Request:
     resource: str | None = None
     # Whether the gateway let it in with no key and no signature.
     anonymous: bool = False
+    # API Gateway's id for the caller's key, which is not the key.
+    key_id: str | None = None
 
     @classmethod
     def from_gateway(
@@ -53,6 +55,7 @@ class Request:
             waited=max(0.0, time.time() - arrived / 1000) if arrived else 0.0,
             resource=context.get("resourcePath"),
             anonymous=_is_anonymous(context),
+            key_id=(context.get("identity") or {}).get("apiKeyId"),
         )
 
 

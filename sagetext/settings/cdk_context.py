@@ -9,6 +9,8 @@ from sagetext.contract.errors import SagetextError
 from sagetext.contract.text import decode_text
 
 CONTEXT_FILE = "cdk.context.json"
+# `sagetext deploy --only api` sets this key, under which only the API stack is synthesized.
+ONLY_API = "sagetext:only-api"
 
 
 def wants_names_only(context: Mapping[str, Any]) -> bool:

@@ -8,61 +8,60 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    model_validator,
+)
 
 from sagetext.catalog.backends import BACKENDS, capabilities
 from sagetext.catalog.instances import Instance
+from sagetext.contract.attributes import MAIN_MODEL
 from sagetext.contract.deadlines import BUFFERED_GATEWAY_LIMIT
+from sagetext.contract.errors import SagetextError, did_you_mean
 from sagetext.contract.request.table import takes
 from sagetext.contract.variables import ServerVariable
+from sagetext.lifecycle.models import Routed
 from sagetext.lifecycle.names import DEFAULT_KEY, Names
 from sagetext.models.generation_config import Notes, SavedDefaults
 from sagetext.models.source import NO_MODEL
-from sagetext.settings.generation import GenerationSettings
+from sagetext.settings.hosted_model import HOSTING_KEYS, OWN_KEYS, ModelKeys, ModelSettings, Table
 from sagetext.settings.values import (
     Account,
     Arn,
+    CertificateArn,
     Count,
-    CountFromZero,
-    Image,
-    InstanceType,
+    DomainName,
+    HostedZone,
     KeyArn,
     LayerArn,
     Lifetime,
     Lower,
+    ModelName,
     Name,
     Origin,
     PathWord,
     Rate,
     Region,
     RetentionDays,
-    Sentences,
     Tags,
     Timeout,
-    Words,
     free_resource,
     matching,
     split_words,
     typed_on_command_line,
 )
 
-STARTER_MODEL = "openai-community/gpt2@607a30d783dfa663caf39e06633721c8d4cfcd7e"
 # SageMaker's limit on one environment variable.
 _MAX_VARIABLE_BYTES = 1024
-
-Backend = Literal["sagetext", "marketplace", "huggingface", "torchserve", "triton", "vllm"]
-SageMakerName = Annotated[
-    str, matching(r"(?=.{1,63}$)[A-Za-z0-9](-*[A-Za-z0-9])*", "its name in SageMaker, not its ARN")
-]
+# SageMaker's limit on an endpoint's or a component's name.
+_LONGEST_NAME = 63
+MAX_FURTHER_MODELS = 8
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, str_strip_whitespace=True, use_attribute_docstrings=True
-    )
-
-
-class KeySettings(_Table):
+class KeySettings(Table):
     """One named API key."""
 
     rate: Rate | None = None
@@ -73,7 +72,7 @@ class KeySettings(_Table):
     """Raise it to rotate the key, which gives it a new value."""
 
 
-class Settings(_Table):
+class Settings(ModelKeys):
     """The settings of one deployment."""
 
     name: Name = "demo-gpt2"
@@ -85,96 +84,16 @@ class Settings(_Table):
     region: Region | None = None
     """The AWS region to deploy to. Credentials set up for another region are refused."""
 
-    model: Annotated[str, Field(min_length=1)] = STARTER_MODEL
-    """A Hub id (`@revision` optional), a folder, a `.tar.gz`, a `.nemo` file, or an `s3://` archive
-    or prefix. It may be a LoRA adapter. `none` serves a `handler` alone. Synthesis checks a model
-    on your machine; the build checks the others."""
-    base_model: Annotated[str, Field(min_length=1)] | None = None
-    """A LoRA adapter's base, in any form that `model` takes. Set it where `adapter_config.json`
-    names a path that is gone, or no revision."""
-    hub_token_secret: Annotated[str, matching(r"[\w/+=.@:-]+", "a secret's name")] | None = None
-    """The Secrets Manager secret that holds a token for a private Hub model."""
-    backend: Annotated[Backend, Lower] = "sagetext"
-    """The model server: `sagetext`, `marketplace`, `huggingface`, `torchserve`, `triton` or
-    `vllm`."""
-    precision: Annotated[Literal["exact", "fast"], Lower] = "exact"
-    """`exact` gives the tokens of transformers in fp32. `fast` is 8-bit on a CPU and half precision
-    on a GPU."""
-    task: Annotated[Literal["text-generation", "text-classification"], Lower] = "text-generation"
-    """`text-generation`, or `text-classification`, which is served at `/predict`."""
-    persona: Sentences = ()
-    """The default persona for `/chat`, as a list of sentences. 1,024 bytes at most as JSON. An
-    empty string is no persona."""
-    generation: GenerationSettings = GenerationSettings()
-    """Defaults for requests, in transformers' names. They win over those that the model was saved
-    with. 1,024 bytes at most as JSON."""
-    saved_defaults: bool = True
-    """Apply the defaults in the model's `generation_config.json`. `false` gives the routes' own."""
-    handler: (
-        Annotated[str, matching(r"[^\n]+\.py:[A-Za-z_]\w*", "the form file.py:Class")] | None
-    ) = None
-    """Your own class, as `file.py:Class`, served at `/predict`."""
-    handler_requirements: str | None = None
-    """The handler's pip requirements file."""
-    handler_files: Words = ()
-    """Files and folders that the handler needs."""
-    handler_models: Words = ()
-    """Hub models that the handler loads."""
-    model_package: Arn | None = None
-    """For `marketplace`: the ARN of a model package."""
-    triton_model: (
-        Annotated[str, matching(r"\w[\w.-]{0,63}", "a model's folder in the Triton repository")]
-        | None
-    ) = None
-    """For `triton`: the model to serve from a Triton repository of your own."""
-    existing_endpoint: SageMakerName | None = None
-    """Put the API in front of this endpoint, which sagetext never changes or deletes. `backend`
-    names its protocol. Set `instance_type = "serverless"` if it is serverless."""
-    existing_component: SageMakerName | None = None
-    """The inference component to call on `existing_endpoint`."""
-
-    max_batch_size: Count | None = None
-    """The most sequences that are generated at once."""
-    max_queue: Count | None = None
-    """The most sequences that may wait in the queue. Past it, callers get 429."""
-    max_prompt_tokens: Count | None = None
-    """The longest prompt, in tokens."""
-    max_new_tokens: Count | None = None
-    """The longest output, in tokens."""
-    threads: Count | None = None
-    """CPU threads for the model."""
-
-    instance_type: InstanceType = "ml.t2.medium"
-    """A SageMaker hosting type, or `serverless`."""
-    min_instances: CountFromZero = 1
-    """The fewest instances. 0 scales to zero."""
-    max_instances: Count = 1
-    """The most instances. A value above `min_instances` turns autoscaling on."""
-    target_concurrency: Count = 8
-    """The autoscaling target: concurrent requests on each instance."""
-    serverless_memory: Count = 3072
-    """A serverless endpoint's memory in MB: 1024 to 6144, in steps of 1024."""
-    serverless_concurrency: Count = 2
-    """Requests that a serverless endpoint runs at once: 1 to 200."""
-    component_memory: Annotated[Count, Field(ge=128)] | None = None
-    """MB that a copy of the model reserves where `min_instances` is 0, by default 1024. It is a
-    reservation, not a limit."""
-    inference_ami_version: (
-        Annotated[str, Lower, matching(r"al\d+-ami-[a-z0-9-]+", "one of SageMaker's AMI versions")]
-        | None
-    ) = None
-    """SageMaker's machine image. A GPU type gets the one whose driver runs CUDA 13."""
-    rollback_on_alarm: bool = False
-    """Watch each update of the endpoint, and roll it back if the new instances fail requests."""
-
-    image: Image = "codebuild"
-    """Where the image comes from: `codebuild`, `docker` to build on your machine, or the URI of an
-    ECR image."""
-    build_size: Annotated[Literal["small", "medium", "large"], Lower] = "small"
-    """CodeBuild's compute size: `small`, `medium` or `large`."""
-    # With only one, a new build would delete the image that the endpoint still runs.
-    keep_images: Annotated[Count, Field(ge=2)] = 5
-    """How many of the newest images are kept. At least 2."""
+    models: dict[ModelName, ModelSettings] = {}  # noqa: RUF012
+    """Further models behind the same URL, by name. Each takes the keys of a model, its engine, its
+    hosting and its image, and inherits those that it leaves out."""
+    domain: DomainName | None = None
+    """A name of your own for the URL, with an optional base path, as in `api.example.com/text`."""
+    certificate: CertificateArn | None = None
+    """The ARN of the domain's certificate, in the deployment's region."""
+    hosted_zone: HostedZone | None = None
+    """The id of the Route 53 zone that gets the domain's record. A certificate is made there,
+    unless one is given."""
 
     timeout: Timeout = timedelta(seconds=29)
     """How long a caller waits for a reply: 3 s to 300 s. Some deployments have a lower limit."""
@@ -190,7 +109,7 @@ class Settings(_Table):
         dict[Name, KeySettings],
         typed_on_command_line(lambda text: {name: {} for name in split_words(text)}),
         Field(min_length=1),
-    ] = {DEFAULT_KEY: KeySettings()}
+    ] = {DEFAULT_KEY: KeySettings()}  # noqa: RUF012
     """The API keys, by name."""
     rate_limit: Rate = 10
     """Requests a second from all callers together, counted separately for POST and for GET. Bursts
@@ -228,7 +147,7 @@ class Settings(_Table):
         Annotated[str, matching(r"[\w+=,.@:/-]+", "a policy's name or ARN")] | None
     ) = None
     """The name or ARN of an IAM permissions boundary for every role."""
-    tags: Tags = {}
+    tags: Tags = {}  # noqa: RUF012
     """A table of up to 40 tags for the stacks and their resources."""
 
     github_repository: (
@@ -297,6 +216,99 @@ class Settings(_Table):
                 )
         return self
 
+    @model_validator(mode="after")
+    def _domain_is_whole(self) -> Self:
+        for key in ("certificate", "hosted_zone"):
+            if getattr(self, key) and not self.domain:
+                raise ValueError(f'{key} is only for a domain. Set domain = "api.example.com".')
+        if self.domain and not (self.certificate or self.hosted_zone):
+            raise ValueError("domain needs a certificate, or a hosted_zone in which to make one.")
+        return self
+
+    @model_validator(mode="after")
+    def _models_agree(self) -> Self:
+        if len(self.models) > MAX_FURTHER_MODELS:
+            raise ValueError(f"models has {len(self.models)}. Keep {MAX_FURTHER_MODELS} at most.")
+        if (rest := self.traffic[MAIN_MODEL]) < 0:
+            raise ValueError(f"models: their traffic adds up to {100 - rest}. Use 100 at most.")
+        for name, own in self.models.items():
+            spare = _LONGEST_NAME - len(self.names.of(name).component)
+            if name == self.name or spare < 0:
+                fix = (
+                    "the deployment's" if name == self.name else f"{-spare} too long for SageMaker"
+                )
+                raise ValueError(f"models.{name}: that name is {fix}. Choose another.")
+            try:
+                model = self.for_model(name)
+            except ValidationError as error:
+                reason = error.errors()[0]["msg"].removeprefix("Value error, ")
+                raise ValueError(f"models.{name}: {reason}") from None
+            elsewhere = model.prebuilt or model.existing_endpoint
+            packaged = capabilities(model.backend).includes_weights
+            if "model" not in own.model_fields_set and not (elsewhere or packaged):
+                raise ValueError(f'models.{name} names no weights. Add model = "..." to it.')
+            if own.traffic and model.task != self.task:
+                raise ValueError(
+                    f"models.{name} has another task than the main model, so it cannot take a "
+                    "share of its requests. Leave out traffic, and ask for it by name."
+                )
+        return self
+
+    def for_model(self, name: str | None) -> "Settings":
+        """The settings as one model has them. A further one's `name` is `DEPLOYMENT/MODEL`."""
+        name = (name or MAIN_MODEL).strip().lower()
+        if name == MAIN_MODEL:
+            return self
+        if name not in self.models:
+            hint = did_you_mean(name, [MAIN_MODEL, *self.models])
+            raise SagetextError(f"There is no model {name!r} in the settings. {hint}")
+        own = self.models[name]
+        left_out = {"models", *OWN_KEYS, *(["image"] if self.prebuilt else [])}
+        if "backend" in own.model_fields_set and own.backend != self.backend:
+            left_out |= ModelKeys.model_fields.keys() - HOSTING_KEYS
+        values = {key: getattr(self, key) for key in self.model_fields_set - left_out}
+        values |= {key: getattr(own, key) for key in own.model_fields_set - {"traffic"}}
+        model = Settings(**values).model_copy(update={"name": self.names.of(name).name})
+        return model.located(self._folder, self._environment)
+
+    def each_model(self) -> list["Settings"]:
+        """The main model comes first."""
+        return [self, *map(self.for_model, sorted(self.models))]
+
+    @property
+    def traffic(self) -> dict[str, int]:
+        """Each model's percentage of the requests that choose none."""
+        shares = {name: model.traffic for name, model in self.models.items()}
+        return {MAIN_MODEL: 100 - sum(shares.values()), **shares}
+
+    @property
+    def routing(self) -> dict[str, Routed]:
+        return {
+            model.names.model: Routed(
+                self.traffic[model.names.model],
+                model.backend + (" component" if model.component else ""),
+            )
+            for model in self.each_model()
+        }
+
+    @property
+    def stack_names(self) -> list[str]:
+        further = (stack for name in self.models for stack in self.names.of(name).own_stacks)
+        return [*self.names.stacks, *further]
+
+    @property
+    def served_name(self) -> str:
+        """What the model's server calls it."""
+        return self.name if self.names.is_main else self.names.model
+
+    @property
+    def component(self) -> str | None:
+        """The inference component that callers must name, where there is one."""
+        if self.existing_endpoint:
+            return self.existing_component
+        scales_to_zero = self.min_instances == 0 and not self.instance.serverless
+        return self.names.component if scales_to_zero else None
+
     @property
     def folder(self) -> Path:
         """The settings file's folder, from which relative paths count."""
@@ -336,7 +348,7 @@ class Settings(_Table):
         """The server's environment variables, except those that hold paths."""
         generation = self.generation
         values = {
-            ServerVariable.NAME: self.name,
+            ServerVariable.NAME: self.served_name,
             ServerVariable.PRECISION: self.precision,
             ServerVariable.INSTANCE_TYPE: self.instance_type,
             ServerVariable.MAX_BATCH_SIZE: self.max_batch_size,

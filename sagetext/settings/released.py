@@ -13,6 +13,7 @@ from sagetext.settings import file
 from sagetext.settings.cdk_context import wants_names_only
 from sagetext.settings.file import FILE_NAME, environment_names, find_settings_file, parse_context
 from sagetext.settings.model import Settings
+from sagetext.settings.rollback import Rollback
 
 __all__ = ["FILE_NAME", "environment_names", "find_settings_file", "load_settings", "parse_context"]
 
@@ -44,6 +45,11 @@ def load_settings(path: Path | None, context: Mapping[str, Any] | None = None) -
 
 def refuse_newer_settings(settings: Settings) -> None:
     """Raises SagetextError for a setting that is off its default and unknown to older stacks."""
+    if Rollback.of(settings):
+        raise SagetextError(
+            "A rollback is newer than this app's app.py and stacks/, which would ignore it. Run "
+            f"`sagetext init --upgrade` in {settings.folder}."
+        )
     newer = [
         repr(key)
         for key, field in type(settings).model_fields.items()

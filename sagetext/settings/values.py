@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
+from sagetext.contract.attributes import MAIN_MODEL
 from sagetext.contract.deadlines import MAX_TIMEOUT, MIN_TIMEOUT
 from sagetext.contract.routes import RESERVED_RESOURCES
 from sagetext.lifecycle.durations import parse_duration
@@ -91,6 +92,25 @@ def _lifetime(value: Any) -> timedelta | None:
     if not re.search("[a-zA-Z]", str(value)) and lifetime < timedelta(minutes=10):
         raise ValueError(f'{value!r} would count seconds. Add a unit, as in "{value}h".')
     return lifetime
+
+
+def model_name(name: str) -> str:
+    if not re.fullmatch(NAME, name):
+        raise ValueError(f"{name!r} will not do. Use letters, digits and hyphens, as in v2.")
+    if name == MAIN_MODEL:
+        raise ValueError(f"{MAIN_MODEL!r} is the top-level model. Choose another name.")
+    # Its endpoint's name could then be that of another deployment's.
+    if {"endpoint", "component"} & set(name.split("-")):
+        raise ValueError(f"{name!r} holds a word that sagetext uses in names. Choose another.")
+    return name
+
+
+def _domain(value: Any) -> Any:
+    """It may be pasted as a URL. A host's letter case means nothing, and a path's does."""
+    if not isinstance(value, str):
+        return value
+    host, slash, path = value.strip().removeprefix("https://").rstrip("/").partition("/")
+    return f"{host.lower().rstrip('.')}{slash}{path}"
 
 
 def free_resource(value: str) -> str:
@@ -194,4 +214,22 @@ Image = Annotated[
         r"codebuild|docker|\d{12}\.dkr\.ecr\.[a-z0-9.-]+/[a-z0-9._/-]+(:[\w.-]+|@sha256:\w{64})",
         "codebuild, docker, or the URI of an ECR image with its tag",
     ),
+]
+ModelName = Annotated[str, Lower, AfterValidator(model_name)]
+Percentage = Annotated[CountFromZero, Field(le=100)]
+DomainName = Annotated[
+    str,
+    BeforeValidator(_domain),
+    matching(
+        r"([a-z0-9]([a-z0-9-]*[a-z0-9])?\.)+[a-z][a-z0-9-]+(/[A-Za-z0-9_-]{1,64})?",
+        "a name such as api.example.com, with at most one word of a path after it",
+    ),
+]
+HostedZone = Annotated[
+    str,
+    BeforeValidator(lambda value: str(value).strip().removeprefix("/hostedzone/")),
+    matching(r"Z[A-Z0-9]{1,31}", "the zone's id, which `aws route53 list-hosted-zones` shows"),
+]
+CertificateArn = Annotated[
+    str, matching(r"arn:aws[a-z-]*:acm:[a-z0-9-]+:\d{12}:certificate/[\w-]+", "a certificate's ARN")
 ]

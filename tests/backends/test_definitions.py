@@ -9,7 +9,8 @@ from sagetext.contract.errors import SagetextError
 from sagetext.export.__main__ import build
 from sagetext.infra.backends import backend_for
 from sagetext.models.folder import check_folder
-from sagetext.settings.model import STARTER_MODEL, Settings
+from sagetext.settings import Settings
+from sagetext.settings.hosted_model import STARTER_MODEL
 from tests.fixtures.artifacts import build_plan, container_of, proxy_variables
 from tests.fixtures.synthesis import flatten
 

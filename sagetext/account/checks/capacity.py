@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from urllib.parse import unquote
 
 from sagetext.account import quotas
@@ -16,12 +16,16 @@ from sagetext.catalog.backends import capabilities
 from sagetext.catalog.instances import SERVERLESS
 from sagetext.lifecycle.names import Output
 from sagetext.settings import Settings
+from sagetext.settings.rollback import Rollback
 
 # What a new account is reported to get. Service Quotas has no entry by which to check it.
 _USUAL_SERVERLESS_MEMORY = 3072
 
 
-def check_instance_quota(session: Session, settings: Settings) -> Iterator[Verdict]:
+def check_instance_quota(
+    session: Session, settings: Settings, models: Sequence[Settings] = ()
+) -> Iterator[Verdict]:
+    """`models` are all of the deployment's, which this deploy starts too."""
     if settings.existing_endpoint:
         return
     endpoints, unknown = [], list[str]()
@@ -30,7 +34,13 @@ def check_instance_quota(session: Session, settings: Settings) -> Iterator[Verdi
         endpoints = [each for each in list_endpoints(session) if each.status != "Failed"]
     yield from ((Result.UNKNOWN, reason) for reason in unknown)
     ours = next((each for each in endpoints if each.name == settings.names.endpoint), None)
-    others = [each for each in endpoints if each is not ours]
+    others = [each.capacity for each in endpoints if each is not ours]
+    existing = {settings.names.endpoint, *(each.name for each in endpoints)}
+    others += [
+        _planned(model)
+        for model in models
+        if model.names.endpoint not in existing and not model.existing_endpoint
+    ]
     if settings.instance.serverless:
         yield from _serverless(session, settings, others)
         return
@@ -43,11 +53,11 @@ def check_instance_quota(session: Session, settings: Settings) -> Iterator[Verdi
         first = max(first, sum(old.values()))
     room = {
         f"{kind} for endpoint usage": (
-            sum(each.instances.get(kind, 0) for each in others),
+            sum(each.get(kind, 0) for each in others),
             old.get(kind, 0),
         ),
         quotas.ALL_INSTANCES: (
-            sum(count for each in others for count in each.instances.values()),
+            sum(n for each in others for type_, n in each.items() if type_ != SERVERLESS),
             sum(old.values()),
         ),
     }
@@ -59,8 +69,16 @@ def check_instance_quota(session: Session, settings: Settings) -> Iterator[Verdi
         yield _fit(session, name, first, taken, replaced, certain, most)
 
 
-def _serverless(session: Session, settings: Settings, others: list[Endpoint]) -> Iterator[Verdict]:
-    taken = [each.capacity[SERVERLESS] for each in others if SERVERLESS in each.capacity]
+def _planned(settings: Settings) -> dict[str, int]:
+    if settings.instance.serverless:
+        return {SERVERLESS: settings.serverless_concurrency}
+    return {settings.instance_type: max(settings.min_instances, 1)}
+
+
+def _serverless(
+    session: Session, settings: Settings, others: Sequence[Mapping[str, int]]
+) -> Iterator[Verdict]:
+    taken = [each[SERVERLESS] for each in others if SERVERLESS in each]
     yield _fit(session, quotas.SERVERLESS_ENDPOINTS, 1, len(taken))
     yield _fit(session, quotas.SERVERLESS_CONCURRENCY, settings.serverless_concurrency, sum(taken))
     if settings.serverless_memory > _USUAL_SERVERLESS_MEMORY:
@@ -117,7 +135,7 @@ def _endpoint_changes(session: Session, settings: Settings, endpoint: Endpoint) 
 
 
 def check_build(session: Session, settings: Settings) -> Iterator[Verdict]:
-    if settings.existing_endpoint:
+    if settings.existing_endpoint or Rollback.of(settings):
         return
     if settings.image == "docker":
         found = _docker()

@@ -26,8 +26,9 @@ _HOLDS_NOTHING = ("REVIEW_IN_PROGRESS", "ROLLBACK_COMPLETE")
 def check_name(session: Session, settings: Settings) -> Iterator[Verdict]:
     names = settings.names
     stacks = find_stacks(session, settings.name)
-    live = {name for name, s in stacks.ours.items() if s["StackStatus"] not in _HOLDS_NOTHING}
-    taken = [f"the stack {name}" for name in stacks.foreign]
+    ours = _own(stacks.ours, settings)
+    live = {name for name, stack in ours.items() if stack["StackStatus"] not in _HOLDS_NOTHING}
+    taken = [f"the stack {name}" for name in _own(stacks.foreign, settings)]
     if not settings.existing_endpoint:
         if names.endpoint_stack not in live and find_endpoint(session, names.endpoint):
             taken.append(f"the endpoint {names.endpoint}")
@@ -43,7 +44,7 @@ def check_name(session: Session, settings: Settings) -> Iterator[Verdict]:
 
 
 def check_update(session: Session, settings: Settings) -> Iterator[Verdict]:
-    stacks = find_stacks(session, settings.name).ours
+    stacks = _own(find_stacks(session, settings.name).ours, settings)
     verdicts = [
         (Result.FAILED, fault) for stack in stacks.values() if (fault := _stuck(session, stack))
     ]
@@ -58,6 +59,21 @@ def check_update(session: Session, settings: Settings) -> Iterator[Verdict]:
         verdicts += _outdated_methods(session, settings, stacks[settings.names.api_stack])
     if stacks:
         yield from verdicts or [(Result.OK, "Nothing is known that AWS would refuse.")]
+
+
+def check_api_update(session: Session, settings: Settings) -> Iterator[Verdict]:
+    stack = find_stacks(session, settings.name).ours[settings.names.api_stack]
+    if fault := _stuck(session, stack):
+        yield Result.FAILED, fault
+    else:
+        yield from _outdated_methods(session, settings, stack)
+
+
+def _own(stacks: "dict[str, StackTypeDef]", settings: Settings) -> "dict[str, StackTypeDef]":
+    """The shared stacks are checked once, with the main model's."""
+    names = settings.names
+    wanted = names.stacks if names.is_main else names.own_stacks
+    return {name: stack for name, stack in stacks.items() if name in wanted}
 
 
 def _stuck(session: Session, stack: "StackTypeDef") -> str | None:
@@ -75,7 +91,7 @@ def _stuck(session: Session, stack: "StackTypeDef") -> str | None:
             f"{unprotect_command(session, name)}."
         )
     if status == "DELETE_FAILED":
-        everything = "" if name.endswith("-Endpoint") else " --all"
+        everything = "" if "-Endpoint" in name else " --all"
         return f"{name} is {status}. Run `sagetext teardown{everything}`, then deploy."
     return None
 

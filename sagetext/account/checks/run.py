@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from sagetext.account import bootstrap
 from sagetext.account.checks.capacity import check_build, check_instance_quota
-from sagetext.account.checks.changes import check_name, check_update
+from sagetext.account.checks.changes import check_api_update, check_name, check_update
 from sagetext.account.checks.findings import Finding, Result, Verdict
 from sagetext.account.checks.model import check_model
 from sagetext.account.checks.region import check_concurrency, check_region
+from sagetext.account.checks.weights import check_weights
 from sagetext.account.failures import AwsError, aws_errors
 from sagetext.account.pricing import cost_sentence, live_price
 from sagetext.account.session import Session
@@ -16,34 +18,50 @@ from sagetext.catalog.backends import capabilities
 from sagetext.catalog.prices import hourly_estimate
 from sagetext.contract.errors import SagetextError
 from sagetext.settings import Settings
+from sagetext.settings.rollback import Rollback
 
 BOOTSTRAP = "bootstrap"
+# These are made once, and the others for each model.
+_SHARED = (BOOTSTRAP, "lambda")
+_OF_THE_API = (*_SHARED, "update")
 
 Check = Callable[[Session, Settings], Iterator[Verdict]]
 
 
-def run_checks(session: Session, settings: Settings) -> list[Finding]:
+def run_checks(session: Session, settings: Settings, *, only_api: bool = False) -> list[Finding]:
     """Changes nothing. A check that does not apply to these settings has no finding."""
+    models = settings.each_model()
     checks: dict[str, Check] = {
         BOOTSTRAP: _check_bootstrap,
         "region": check_region,
         "name": check_name,
-        "update": check_update,
-        "quota": check_instance_quota,
+        "update": check_api_update if only_api else check_update,
+        "quota": partial(check_instance_quota, models=models),
         "lambda": check_concurrency,
         "build": check_build,
-        "model": check_model,
+        "model": _check_model_in_force,
+        "weights": check_weights,
         "backend": _check_backend,
         "cost": _check_cost,
     }
+    runs = [(name, settings) for name in checks if not only_api or name in _OF_THE_API]
+    if not only_api:
+        runs += [(name, model) for model in models[1:] for name in checks if name not in _SHARED]
     signed_in = Finding("credentials", Result.OK, f"{session.identity}, in {session.region}.")
     with ThreadPoolExecutor(len(checks)) as pool:
-        results = pool.map(lambda name: _run(name, checks[name], session, settings), checks)
+        results = pool.map(lambda run: _run(run[0], checks[run[0]], session, run[1]), runs)
         return [signed_in, *(finding for findings in results for finding in findings)]
+
+
+def _check_model_in_force(session: Session, settings: Settings) -> Iterator[Verdict]:
+    """After a rollback, the model in the settings is not read, and need not exist."""
+    if not Rollback.of(settings):
+        yield from check_model(session, settings)
 
 
 def _run(name: str, check: Check, session: Session, settings: Settings) -> list[Finding]:
     findings = []
+    name = name if settings.names.is_main else f"{settings.names.model}: {name}"
     try:
         with aws_errors():
             for result, message in check(session, settings):

@@ -1,6 +1,6 @@
 """The functions behind the API."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from aws_cdk import Aws, Duration
@@ -35,7 +35,8 @@ class ApiFunctions:
 
     scope: Construct
     names: Names
-    target: EndpointTarget
+    # The main model's comes first.
+    targets: Sequence[EndpointTarget]
     environment: Mapping[str, str]
     log_retention: logs.RetentionDays
 
@@ -82,7 +83,7 @@ class ApiFunctions:
             self.scope,
             id,
             handler=handler,
-            description=f"Relays requests to {self.target.endpoint_name}",
+            description=f"Relays requests to {self.targets[0].endpoint_name}",
             log_group_name=f"{self.names.log_group_prefix}{id.lower()}",
             log_retention=self.log_retention,
             timeout=Duration.seconds(deadlines.function),
@@ -90,8 +91,9 @@ class ApiFunctions:
             environment={**self.environment, **timeout, **environment},
             layers=[layer] if layer else None,
         )
-        self.target.grant_invoke(function)
-        self.target.grant_describe(function)
+        for target in self.targets:
+            target.grant_invoke(function)
+            target.grant_describe(function)
         modes = apigateway.ResponseTransferMode
         integration = apigateway.LambdaIntegration(
             function,

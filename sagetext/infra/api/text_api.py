@@ -17,9 +17,11 @@ from sagetext.contract.errors import SagetextError, did_you_mean
 from sagetext.contract.routes import route_table
 from sagetext.contract.variables import ProxyVariable
 from sagetext.infra.acknowledgments import acknowledge
+from sagetext.infra.api.domain import ApiDomain, Domain
 from sagetext.infra.api.functions import ApiFunctions
 from sagetext.infra.api.keys import Key, add_keys, burst
 from sagetext.infra.api.limits import check_words, uses_stream_mode
+from sagetext.infra.api.models import FurtherModel, model_variables, with_further_models
 from sagetext.infra.api.routes import Guard, add_gateway_errors, add_routes
 from sagetext.infra.logs import encrypt_log_groups
 from sagetext.infra.target import EndpointTarget, check_name
@@ -60,6 +62,8 @@ class TextApi(Construct):
     :param resource: The path of the `/gettext` route.
     :param task: Set it where the model does something other than generate text.
     :param environment: More variables for the proxy, which a backend's adapter reads.
+    :param models: Further models by name, which answer at the same URL with the same keys.
+    :param domain: A name of your own for the URL. By default, only API Gateway's.
     :param web_adapter_layer: Lambda Web Adapter for x86. By default, the layer that AWS publishes.
     :param access_logs: Log each request. The region must have a logging role for API Gateway.
     :param create_logging_role: Make that role, replacing the one that the account's APIs share.
@@ -84,6 +88,8 @@ class TextApi(Construct):
         resource: str = "gettext",
         task: str | None = None,
         environment: Mapping[str, str] | None = None,
+        models: Mapping[str, FurtherModel] | None = None,
+        domain: Domain | None = None,
         web_adapter_layer: lambda_.ILayerVersion | None = None,
         access_logs: bool = False,
         create_logging_role: bool = False,
@@ -95,28 +101,32 @@ class TextApi(Construct):
         check_words(stage, resource, cors_origins)
         self._check_auth(auth, keys)
         seconds = round(timeout.to_seconds(integral=False)) if timeout else BUFFERED_GATEWAY_LIMIT
+        self.models = dict(models or {})
         streams = uses_stream_mode(seconds, streaming, endpoint)
+        for model_name, model in self.models.items():
+            try:
+                uses_stream_mode(seconds, streaming, model.endpoint)
+            except SagetextError as error:
+                raise SagetextError(f"models.{model_name}: {error}") from None
         self.name, self.endpoint, self.timeout = name, endpoint, Duration.seconds(seconds)
         self._auth, self._stage = auth, stage
 
         access_log = self._access_log(log_retention) if access_logs else None
         self.rest_api = self._rest_api(rate_limit, access_log, create_logging_role)
-        """For what this construct leaves to you, such as a domain name or a firewall."""
+        """For what this construct leaves to you, such as a firewall."""
+        self.domain = ApiDomain(self, "Domain", self.rest_api, domain) if domain else None
 
-        variables = {
-            ProxyVariable.ENDPOINT_NAME: endpoint.endpoint_name,
-            ProxyVariable.COMPONENT_NAME: endpoint.component_name,
+        shared = {
             ProxyVariable.DEPLOYMENT_NAME: name,
-            ProxyVariable.BACKEND: endpoint.backend,
-            ProxyVariable.ENDPOINT_STREAMS: str(endpoint.streams).lower(),
             ProxyVariable.RESOURCE: resource,
             ProxyVariable.CORS_ORIGINS: ",".join(cors_origins),
             ProxyVariable.AUTH: auth,
-            ProxyVariable.TASK: None if task == "text-generation" else task,
         }
-        ours = {key.value: value for key, value in variables.items() if value}
+        variables = model_variables(endpoint, task, environment or {})
+        variables |= {key.value: value for key, value in shared.items() if value}
+        targets = [endpoint, *(model.endpoint for model in self.models.values())]
         make = ApiFunctions(
-            self, Names(name), endpoint, {**(environment or {}), **ours}, log_retention
+            self, Names(name), targets, with_further_models(variables, self.models), log_retention
         )
         proxies = [make.buffered(Deadlines(seconds))]
         if streams:

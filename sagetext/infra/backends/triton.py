@@ -39,7 +39,7 @@ class Triton(Backend):
             model, context = repository.model, repository.build_context()
         else:
             check_engine_fits(settings)
-            model, context = settings.name, export_context(settings, "triton")
+            model, context = settings.served_name, export_context(settings, "triton")
             environment |= settings.server_environment
         return Container(
             image_uri=image_uri,

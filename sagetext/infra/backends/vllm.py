@@ -34,7 +34,7 @@ class Vllm(WeightsBackend):
             "MODEL": hub.repository if hub else "/opt/ml/model",
             "REVISION": hub and hub.revision,
             "TOKENIZER_REVISION": hub and hub.revision,
-            "SERVED_MODEL_NAME": settings.name,
+            "SERVED_MODEL_NAME": settings.served_name,
             "TENSOR_PARALLEL_SIZE": settings.instance.gpus,
             "DTYPE": "float32" if settings.precision == "exact" else "auto",
             # Else the model's own generation_config.json would change the routes' defaults.

@@ -7,6 +7,7 @@ from aws_cdk import Aws
 
 from sagetext.lifecycle.batch_names import batch_pattern
 from sagetext.lifecycle.names import Names, upload_prefix
+from sagetext.lifecycle.records import Record
 from sagetext.models.source import S3Source
 
 _CDK_ROLES = ("deploy", "file-publishing", "image-publishing", "lookup")
@@ -24,6 +25,8 @@ class PipelineTarget:
     """By default, the stack's."""
     model: S3Source | None = None
     """Where the model is in S3, so that its version can be read. By default, it is not."""
+    further_models: tuple[S3Source, ...] = ()
+    """The same, for the deployment's other models."""
     kms_key: str | None = None
     """The ARN of the key that encrypts its logs, so that they can be read. By default, none."""
 
@@ -42,7 +45,9 @@ class Access:
 def read_access(target: PipelineTarget, qualifier: str) -> Iterator[Access]:
     """For `sagetext check` and `cdk diff`. It shows no key, no log and no weights."""
     names = Names(target.name)
-    stacks = [target.arn("cloudformation", f"stack/{n}/*") for n in (*names.stacks, names.ci_stack)]
+    further = names.of("*")
+    named = (*names.stacks, *further.own_stacks, names.ci_stack)
+    stacks = [target.arn("cloudformation", f"stack/{name}/*") for name in named]
     yield Access(
         [
             "cloudformation:DescribeStacks",
@@ -56,7 +61,14 @@ def read_access(target: PipelineTarget, qualifier: str) -> Iterator[Access]:
         ["ssm:GetParameter"], [target.arn("ssm", f"parameter/cdk-bootstrap/{qualifier}/version")]
     )
     yield Access(
-        ["ecr:DescribeRepositories"], [target.arn("ecr", f"repository/{names.repository}")]
+        ["ecr:DescribeImages", "ecr:DescribeRepositories"],
+        [target.arn("ecr", f"repository/{each.repository}") for each in (names, further)],
+        "The repositories of one deployment's models.",
+    )
+    yield Access(
+        ["ssm:GetParameter"],
+        [target.arn("ssm", f"parameter{Record.VERSIONS.parameter(m)}") for m in (names, further)],
+        "The versions of one deployment's models.",
     )
     yield Access(
         ["sagemaker:DescribeEndpoint", "sagemaker:DescribeEndpointConfig"],
@@ -67,6 +79,7 @@ def read_access(target: PipelineTarget, qualifier: str) -> Iterator[Access]:
         [
             "application-autoscaling:DescribeScalableTargets",
             "cloudformation:DescribeType",
+            "cloudformation:ListStacks",
             "lambda:GetAccountSettings",
             "pricing:GetProducts",
             "sagemaker:ListEndpoints",
@@ -80,14 +93,18 @@ def read_access(target: PipelineTarget, qualifier: str) -> Iterator[Access]:
 
 
 def deploy_access(target: PipelineTarget, qualifier: str) -> Iterator[Access]:
-    """For `sagetext deploy`, `status` and `teardown`."""
+    """For `sagetext deploy`, `rollback`, `status`, `logs`, `usage` and `teardown`."""
     yield from read_access(target, qualifier)
     names, place = Names(target.name), f"{Aws.ACCOUNT_ID}-{target.region}"
+    further = names.of("*")
     roles = f"arn:{Aws.PARTITION}:iam::{Aws.ACCOUNT_ID}:role/cdk-{qualifier}"
     yield Access(["sts:AssumeRole"], [f"{roles}-{role}-role-{place}" for role in _CDK_ROLES])
     yield Access(
         ["cloudformation:DeleteStack"],
-        [target.arn("cloudformation", f"stack/{name}/*") for name in names.stacks],
+        [
+            target.arn("cloudformation", f"stack/{name}/*")
+            for name in (*names.stacks, *further.own_stacks)
+        ],
         "One named stack's ARN ends in a random id.",
     )
     yield Access(
@@ -95,19 +112,29 @@ def deploy_access(target: PipelineTarget, qualifier: str) -> Iterator[Access]:
         [target.arn("ssm", f"parameter{names.parameter_prefix}*")],
         "The records of one deployment.",
     )
+    records = target.arn("ssm", f"parameter{names.parameter_prefix}").rstrip("/")
+    yield Access(
+        ["ssm:GetParametersByPath"], [records, f"{records}/*"], "The records of one deployment."
+    )
     yield Access(
         ["sagemaker:DescribeInferenceComponent"],
-        [target.arn("sagemaker", f"inference-component/{names.component}")],
+        [target.arn("sagemaker", f"inference-component/{m.component}") for m in (names, further)],
+        "The components of one deployment's models.",
     )
     yield Access(
         ["cloudwatch:GetMetricData", "logs:DescribeLogGroups"],
         ["*"],
         "These calls only read, and name no resource of ours.",
     )
-    hosted = (names.endpoint_log_group, names.component_log_group)
+    hosted = [g for m in (names, further) for g in (m.endpoint_log_group, m.component_log_group)]
     groups = [f"{names.log_group_prefix}*", *(f"{group}:*" for group in hosted)]
     yield Access(
-        ["logs:DescribeLogStreams", "logs:GetLogEvents", "logs:DeleteLogGroup"],
+        [
+            "logs:DescribeLogStreams",
+            "logs:GetLogEvents",
+            "logs:FilterLogEvents",
+            "logs:DeleteLogGroup",
+        ],
         [target.arn("logs", f"log-group:{group}") for group in groups],
         "The log groups of one deployment, and their streams.",
     )
@@ -119,7 +146,8 @@ def deploy_access(target: PipelineTarget, qualifier: str) -> Iterator[Access]:
 def _calling_access(target: PipelineTarget) -> Iterator[Access]:
     reason = "API Gateway chooses the ids of the API and its keys, after this role is made."
     keys = f"arn:{Aws.PARTITION}:apigateway:{target.region}::/apikeys/*"
-    yield Access(["apigateway:GET"], [keys], reason)
+    plans = f"arn:{Aws.PARTITION}:apigateway:{target.region}::/usageplans"
+    yield Access(["apigateway:GET"], [keys, plans, f"{plans}/*/usage"], reason)
     yield Access(["execute-api:Invoke"], [target.arn("execute-api", "*")], reason)
 
 
@@ -149,6 +177,6 @@ def _file_access(target: PipelineTarget, assets_bucket: str) -> Iterator[Access]
         [f"{s3}{assets_bucket}/{upload_prefix(target.name)}*"],
         "The uploads of one deployment.",
     )
-    if model := target.model:
+    for model in filter(None, (target.model, *target.further_models)):
         for actions, resource in model.read_access:
             yield Access(actions, [f"{s3}{resource}"], "The model's files.")

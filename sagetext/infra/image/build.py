@@ -105,7 +105,11 @@ class Build(ArtifactResource):
         acknowledge(self.project, "CB4", "The key is for build artifacts, and it uploads none.")
         self._allow_running(log_group)
         keeping = keep_logs(self._function, [log_name], log_retention, encryption_key)
-        self._wait_for(result, {"Project": self.project.project_name, **keeping})
+        how = {"Project": self.project.project_name, **keeping}
+        if isinstance(result, ImageResult) and result.origin:
+            self._allow_promoting(result)
+            how["Architecture"] = "arm64" if arm else "amd64"
+        self._wait_for(result, how)
 
     def _upload(self, context: BuildContext, commands: Sequence[str]) -> s3_assets.Asset:
         """The CDK's CLI refuses a file over 1 GiB in a zip, but streams a file asset."""

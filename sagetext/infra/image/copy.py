@@ -13,7 +13,7 @@ from constructs import Construct
 from sagetext.contract.errors import SagetextError
 from sagetext.infra.grants import allow
 from sagetext.infra.image.context import BuildContext
-from sagetext.infra.image.job import PUSH_ACTIONS, ArtifactResource, ImageResult
+from sagetext.infra.image.job import PULL_ACTIONS, PUSH_ACTIONS, ArtifactResource, ImageResult
 
 
 class ImageCopy(ArtifactResource):
@@ -31,12 +31,8 @@ class ImageCopy(ArtifactResource):
         result: ImageResult,
         log_retention: logs.RetentionDays,
     ) -> None:
-        # Lambda gives network speed in proportion to memory.
-        super().__init__(
-            scope, id, name=name, purpose="image", log_retention=log_retention, memory_size=1024
-        )
-        actions = ["ecr:BatchGetImage", "ecr:GetDownloadUrlForLayer"]
-        allow(self._function, actions, source_repository_arn)
+        super().__init__(scope, id, name=name, purpose="image", log_retention=log_retention)
+        allow(self._function, PULL_ACTIONS, source_repository_arn)
         allow(self._function, PUSH_ACTIONS, result.repository.repository_arn)
         self._wait_for(result, {"Source": source_uri, "Architecture": architecture})
 

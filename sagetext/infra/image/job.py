@@ -1,7 +1,7 @@
 """The custom resource that makes a stack wait until an image or an object exists."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from aws_cdk import CustomResource, Duration, Stack
@@ -11,11 +11,15 @@ from aws_cdk import aws_logs as logs
 from aws_cdk import aws_s3 as s3
 from constructs import Construct
 
+from sagetext.contract.attributes import MAIN_MODEL
 from sagetext.infra.acknowledgments import acknowledge_wildcard
 from sagetext.infra.functions import python_function
 from sagetext.infra.grants import allow
 from sagetext.lifecycle.names import Names
+from sagetext.lifecycle.records import Record
+from sagetext.lifecycle.versions import Origin
 
+PULL_ACTIONS = ["ecr:BatchGetImage", "ecr:GetDownloadUrlForLayer"]
 PUSH_ACTIONS = [
     "ecr:BatchCheckLayerAvailability",
     "ecr:InitiateLayerUpload",
@@ -31,6 +35,8 @@ class ImageResult:
     tag: str
     # How many of the newest images stay.
     keep: int
+    # What `sagetext history` says of it.
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True)
@@ -52,10 +58,10 @@ class ArtifactResource(Construct):
         name: str,
         purpose: str,
         log_retention: logs.RetentionDays,
-        memory_size: int = 256,
     ) -> None:
         super().__init__(scope, id)
-        self._used_by = Names(name).endpoint_stack
+        self._names = Names(name)
+        self._used_by = self._names.endpoint_stack
         self._function = python_function(
             self,
             "Function",
@@ -64,7 +70,8 @@ class ArtifactResource(Construct):
             log_group_name=f"{Names(name).log_group_prefix}{purpose}-job",
             log_retention=log_retention,
             timeout=Duration.minutes(15),
-            memory_size=memory_size,
+            # It may copy an image, and Lambda gives network speed in proportion to memory.
+            memory_size=1024,
         )
 
     def _wait_for(self, result: ImageResult | ObjectResult, how: Mapping[str, Any]) -> None:
@@ -73,7 +80,13 @@ class ArtifactResource(Construct):
         if isinstance(result, ImageResult):
             actions = ["ecr:DescribeImages", "ecr:BatchDeleteImage"]
             allow(function, actions, result.repository.repository_arn)
-            wanted = {"Repository": result.repository.repository_name, "Name": result.tag}
+            wanted: dict[str, Any] = {
+                "Repository": result.repository.repository_name,
+                "Name": result.tag,
+            }
+            if result.origin:
+                wanted |= {"Model": self._names.name, "Origin": asdict(result.origin)}
+                self._allow_recording()
         else:
             objects = result.bucket.arn_for_objects("*")
             allow(function, ["s3:ListBucket"], result.bucket.bucket_arn)
@@ -98,3 +111,39 @@ class ArtifactResource(Construct):
             properties={**wanted, "Keep": result.keep, "UsedBy": self._used_by, **how},
         )
         resource.node.add_dependency(*others)
+
+    def _allow_recording(self) -> None:
+        record = self._arn("ssm", f"parameter{Record.VERSIONS.parameter(self._names)}")
+        allow(self._function, ["ssm:GetParameter", "ssm:PutParameter"], record)
+
+    def _allow_promoting(self, result: ImageResult) -> None:
+        """An image that another of the deployment's models has built is copied, not built again."""
+        models = (self._names.of(MAIN_MODEL), self._names.of("*"))
+        records = self._arn("ssm", f"parameter{models[0].parameter_prefix}").rstrip("/")
+        versions = [self._arn("ssm", f"parameter{Record.VERSIONS.parameter(m)}") for m in models]
+        repositories = [self._arn("ecr", f"repository/{each.repository}") for each in models]
+        allow(self._function, ["ssm:GetParametersByPath"], records, f"{records}/*")
+        allow(self._function, ["ssm:GetParameter"], *versions)
+        allow(self._function, ["ecr:DescribeImages", *PULL_ACTIONS], *repositories)
+        allow(self._function, PUSH_ACTIONS, result.repository.repository_arn)
+        for arn in (f"{records}/*", versions[1], repositories[1]):
+            acknowledge_wildcard(self, arn, "The other models of one deployment.")
+
+    def _arn(self, service: str, resource: str) -> str:
+        return Stack.of(self).format_arn(service=service, resource=resource)
+
+
+class KeptImage(ArtifactResource):
+    """Only requires an image to exist. It takes a build's place after a rollback."""
+
+    def __init__(
+        self,
+        scope: Construct,
+        id: str,
+        *,
+        name: str,
+        result: ImageResult,
+        log_retention: logs.RetentionDays,
+    ) -> None:
+        super().__init__(scope, id, name=name, purpose="image", log_retention=log_retention)
+        self._wait_for(result, {})

@@ -1,6 +1,7 @@
 """An image of our server with a model inside, in a repository of the deployment's own."""
 
 import hashlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -14,14 +15,17 @@ from sagetext.infra.image.build import Build, BuildSize
 from sagetext.infra.image.context import BuildContext
 from sagetext.infra.image.copy import ImageCopy, local_build
 from sagetext.infra.image.handler import Handler, add_handler
-from sagetext.infra.image.job import ImageResult
+from sagetext.infra.image.job import ImageResult, KeptImage
 from sagetext.infra.image.repository import image_repository
+from sagetext.infra.target import template_text
 from sagetext.lifecycle.images import ImageUri
 from sagetext.lifecycle.names import Names
+from sagetext.lifecycle.versions import Origin
 from sagetext.models.families import needs_torch
+from sagetext.models.fingerprint import fingerprint
 from sagetext.models.folder import GENERATION
 from sagetext.models.sizing import check_fits
-from sagetext.models.source import ModelSource, parse_optional_source
+from sagetext.models.source import HubSource, ModelSource, S3Source, parse_optional_source
 
 
 class ModelImage(Construct):
@@ -41,6 +45,9 @@ class ModelImage(Construct):
         hub_token_secret: The name or ARN of a secret that holds a Hub token. Default: none.
         build_size: CodeBuild's compute size. Default: small.
         keep_images: How many of the newest images stay, for going back. Default: 5.
+        kept_tag: An image that the repository holds already. Then nothing is built, and the model is
+            not read. Default: none.
+        label: What `sagetext history` shows as the source. Default: a remote model's address.
         encryption_key: For the repository, where it cannot be changed later. Default: ECR's own.
         log_retention: Default: two weeks.
     """
@@ -61,6 +68,8 @@ class ModelImage(Construct):
         hub_token_secret: str | None = None,
         build_size: BuildSize = "small",
         keep_images: int = 5,
+        kept_tag: str | None = None,
+        label: str | None = None,
         encryption_key: kms.IKey | None = None,
         log_retention: logs.RetentionDays = logs.RetentionDays.TWO_WEEKS,
     ) -> None:
@@ -70,12 +79,21 @@ class ModelImage(Construct):
         self._keep_images = keep_images
         self._log_retention = log_retention
         self.repository = image_repository(self, name, encryption_key)
+        self._origin = Origin(platform=self.instance.platform.value)
+        if kept_tag:
+            self.tag = kept_tag
+            kept = ImageResult(self.repository, kept_tag, keep_images)
+            KeptImage(self, "Job", name=name, result=kept, log_retention=log_retention)
+            return
         if image not in ("codebuild", "docker"):
+            self._origin = replace(self._origin, source=image)
             self.tag = hashlib.sha256(f"{image} {self._architecture}".encode()).hexdigest()[:32]
             self._copy(image, self._repository_arn(ImageUri.parse(image)))
             return
 
         source = parse_optional_source(model, Path.cwd()) if isinstance(model, str) else model
+        remote = str(source) if isinstance(source, HubSource | S3Source) else ""
+        self._origin = replace(self._origin, source=template_text(label or remote))
         context = self._context(source, precision, task, handler, serverless_memory)
         self.tag = context.digest
         if image == "docker":
@@ -89,7 +107,7 @@ class ModelImage(Construct):
             purpose="image",
             context=context,
             commands=["python3 container/push_image.py"],
-            result=ImageResult(self.repository, self.tag, keep_images),
+            result=ImageResult(self.repository, self.tag, keep_images, self._origin),
             environment={"IMAGE_URI": self.image_uri},
             size=build_size,
             arm=self.instance.graviton,
@@ -118,6 +136,7 @@ class ModelImage(Construct):
     ) -> BuildContext:
         context = BuildContext()
         if files := context.add_model(source, task):
+            self._origin = replace(self._origin, fingerprint=fingerprint(files))
             torch = needs_torch(files.config)
             check_fits(files.parameters, precision, self.instance, serverless_memory, torch=torch)
         handler_needs_torch = add_handler(context, handler) if handler else False
@@ -144,7 +163,7 @@ class ModelImage(Construct):
             source_uri=source_uri,
             source_repository_arn=source_repository_arn,
             architecture=self._architecture,
-            result=ImageResult(self.repository, self.tag, self._keep_images),
+            result=ImageResult(self.repository, self.tag, self._keep_images, self._origin),
             log_retention=self._log_retention,
         )
 

@@ -31,7 +31,7 @@ class StreamOptions(fields.Body):
 
 
 class OpenAIRequest(fields.Body):
-    model: str | None = Field(None, description="Any name: a deployment serves one model.")
+    model: str | None = Field(None, description="One of `/v1/models`. A lone one takes any.")
     stream_options: StreamOptions = Field({}, validate_default=True)
     user: str | None = Field(None, description="Identifies the caller's user; changes no output.")
     return_token_ids: bool = False

@@ -64,7 +64,7 @@ class ResponsesRequest(WithTemplate):
     ] = Field(examples=["Hello"])
     instructions: str | None = Field(None, description="The system message.")
     text: TextOptions = Field({}, validate_default=True)
-    model: str | None = Field(None, description="Any name: a deployment serves one model.")
+    model: str | None = Field(None, description="One of `/v1/models`. A lone one takes any.")
     user: str | None = None
 
     def model_post_init(self, context: Any) -> None:

@@ -1,0 +1,90 @@
+"""The versions of a model that its repository keeps."""
+
+import re
+from dataclasses import dataclass
+from datetime import datetime
+
+from sagetext.account.failures import aws_errors
+from sagetext.account.session import Session
+from sagetext.catalog.backends import capabilities
+from sagetext.contract.errors import SagetextError
+from sagetext.lifecycle.expiry import describe_stack
+from sagetext.lifecycle.versions import Origin, Versions
+from sagetext.settings import Settings
+from sagetext.settings.rollback import SHORT
+
+_SHORTEST_PREFIX = 6
+
+
+@dataclass(frozen=True)
+class Version:
+    model: str
+    tag: str
+    built: datetime
+    # These are empty where nothing was recorded.
+    source: str
+    fingerprint: str
+    platform: str
+    live: bool
+
+
+def keeps_versions(settings: Settings) -> bool:
+    return capabilities(settings.backend).own_server and not settings.existing_endpoint
+
+
+@aws_errors()
+def kept_versions(session: Session, settings: Settings) -> list[Version]:
+    """The newest first."""
+    names = settings.names
+    pages = session.ecr.get_paginator("describe_images").paginate(repositoryName=names.repository)
+    try:
+        images = [image for page in pages for image in page["imageDetails"]]
+    except session.ecr.exceptions.RepositoryNotFoundException:
+        return []
+    origins = Versions(session.ssm, names).origins()
+    live = _live_template(session, names.endpoint_stack)
+    versions = []
+    for image in images:
+        for tag in image.get("imageTags", []):
+            origin = origins.get(tag, Origin())
+            described = (origin.source, origin.fingerprint, origin.platform)
+            versions.append(
+                Version(names.model, tag, image["imagePushedAt"], *described, live=tag in live)
+            )
+    return sorted(versions, key=lambda version: version.built, reverse=True)
+
+
+def choose_version(versions: list[Version], wanted: str | None) -> Version:
+    """`wanted` begins a version or a fingerprint. With none, the one before the live one."""
+    if wanted is None:
+        live = next((at for at, version in enumerate(versions) if version.live), None)
+        if live is None:
+            raise SagetextError("No version is live. Name one from `sagetext history`.")
+        if live == len(versions) - 1:
+            raise SagetextError(
+                "No version is kept from before the live one. `sagetext history` lists them."
+            )
+        return versions[live + 1]
+    prefix = wanted.strip().lower()
+    if not re.fullmatch(f"[0-9a-f]{{{_SHORTEST_PREFIX},}}", prefix):
+        raise SagetextError(
+            f"{wanted!r} is not a version. Give {_SHORTEST_PREFIX} or more characters of one "
+            "from `sagetext history`."
+        )
+    found = [v for v in versions if v.tag.startswith(prefix) or v.fingerprint.startswith(prefix)]
+    if len(found) == 1:
+        return found[0]
+    listed = ", ".join(version.tag[:SHORT] for version in found or versions) or "none"
+    if found:
+        raise SagetextError(f"{prefix} stands for several versions. Name one of: {listed}.")
+    raise SagetextError(
+        f"Version {prefix} is not kept: it was pruned past keep_images, or never built. Nothing "
+        f"was changed. Those that are kept: {listed}."
+    )
+
+
+def _live_template(session: Session, stack: str) -> str:
+    """The endpoint's own template names its image, however the model is hosted."""
+    if describe_stack(session.cloudformation, stack) is None:
+        return ""
+    return str(session.cloudformation.get_template(StackName=stack)["TemplateBody"])

@@ -1,0 +1,47 @@
+"""Each model's endpoint as the API knows it. It follows from the settings, and reads no weights."""
+
+from typing import TYPE_CHECKING
+
+from sagetext.catalog.backends import capabilities
+from sagetext.infra.api.models import FurtherModel
+from sagetext.infra.target import EndpointTarget
+from sagetext.lifecycle.names import VARIANT
+from sagetext.settings import Settings
+
+if TYPE_CHECKING:
+    from sagetext.infra.backends.base import Backend
+
+
+def other_backend(settings: Settings) -> "Backend | None":
+    if capabilities(settings.backend).own_server:
+        return None
+    from sagetext.infra.backends import backend_for
+
+    return backend_for(settings.backend)
+
+
+def target_of(settings: Settings) -> EndpointTarget:
+    return EndpointTarget(
+        endpoint_name=settings.existing_endpoint or settings.names.endpoint,
+        component_name=settings.component,
+        backend=settings.backend,
+        streams=capabilities(settings.backend).streams and not settings.instance.serverless,
+        variant_name=None if settings.existing_endpoint else VARIANT,
+    )
+
+
+def proxy_environment(settings: Settings) -> dict[str, str]:
+    backend = other_backend(settings)
+    return backend.proxy_environment(settings) if backend else {}
+
+
+def further_models(settings: Settings) -> dict[str, FurtherModel]:
+    return {
+        model.names.model: FurtherModel(
+            endpoint=target_of(model),
+            traffic=settings.traffic[model.names.model],
+            task=model.task,
+            environment=proxy_environment(model),
+        )
+        for model in settings.each_model()[1:]
+    }

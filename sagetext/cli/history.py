@@ -1,0 +1,49 @@
+"""`sagetext history`."""
+
+from datetime import UTC, datetime
+
+from sagetext.cli.options import Context, Json, ModelName, Profile, Region, read_settings
+from sagetext.cli.reporting import columns, local_time, print_json, show
+from sagetext.cli.terminal import say
+
+
+def history(
+    model_name: ModelName = None,
+    context: Context = None,
+    profile: Profile = None,
+    region: Region = None,
+    as_json: Json = False,
+) -> None:
+    """List the versions that are kept, for `sagetext rollback`.
+
+    Example: sagetext history
+    """
+    from sagetext.account.failures import one_line
+    from sagetext.account.history import keeps_versions, kept_versions
+    from sagetext.account.session import open_session
+    from sagetext.settings.rollback import SHORT, Rollback
+
+    settings = read_settings(context)
+    models = [settings.for_model(model_name)] if model_name else settings.each_model()
+    session = open_session(settings, profile=profile, region=region)
+    versions = []
+    for model in models:
+        if not keeps_versions(model):
+            say(f"{model.name} keeps no versions: only the sagetext backend's own endpoints do.")
+            continue
+        versions += kept_versions(session, model)
+        if rollback := Rollback.of(model):
+            say(rollback.notice(model))
+    if as_json:
+        print_json({"name": settings.name, "versions": versions})
+        return
+    now = datetime.now(UTC)
+    rows = [
+        (
+            *(one.model, one.tag[:SHORT], "live" if one.live else "", local_time(one.built, now)),
+            *(one_line(text) or "unknown" for text in (one.fingerprint, one.source)),
+        )
+        for one in versions
+    ]
+    heading = ("MODEL", "VERSION", "", "BUILT", "WEIGHTS", "SOURCE")
+    show(columns([heading, *rows]) if rows else f"No version is kept in {session.place}.")

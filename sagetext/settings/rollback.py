@@ -1,0 +1,75 @@
+"""The version that `sagetext rollback` chose, as it is recorded in cdk.context.json."""
+
+import re
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from sagetext.catalog.backends import capabilities
+from sagetext.contract.errors import SagetextError
+from sagetext.lifecycle.names import Names
+from sagetext.settings.cdk_context import CONTEXT_FILE, read_json
+from sagetext.settings.model import Settings
+
+FORMAT = 1
+# How many characters of an image's tag name a version for people.
+SHORT = 12
+
+
+def rollback_key(names: Names) -> str:
+    return f"sagetext:version:{names.name}"
+
+
+@dataclass(frozen=True)
+class Rollback:
+    tag: str
+    # These are empty for an image from before they were recorded.
+    source: str = ""
+    platform: str = ""
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Rollback | None":
+        """Raises SagetextError where the settings could not run that version."""
+        key = rollback_key(settings.names)
+        saved = read_json(settings.folder / CONTEXT_FILE).get(key)
+        if saved is None:
+            return None
+        if not (
+            isinstance(saved, dict)
+            and saved.get("format") == FORMAT
+            and re.fullmatch("[0-9a-f]{32}", str(saved.get("tag")))
+        ):
+            raise SagetextError(
+                f"{key} in {CONTEXT_FILE} is not a version that this sagetext can read. Upgrade "
+                f"sagetext, or run `{undo_command(settings)}`."
+            )
+        chosen = cls(saved["tag"], str(saved.get("source", "")), str(saved.get("platform", "")))
+        if problem := chosen.problem(settings):
+            raise SagetextError(
+                f"{settings.name} is rolled back to version {chosen.tag[:SHORT]}, which {problem}. "
+                f"Put that setting back, or run `{undo_command(settings)}`."
+            )
+        return chosen
+
+    def problem(self, settings: Settings) -> str | None:
+        if not capabilities(settings.backend).own_server or settings.existing_endpoint:
+            return "only an endpoint of the sagetext backend can run"
+        if self.platform and self.platform != settings.instance.platform:
+            return f"was built for {self.platform}, and cannot run on {settings.instance_type}"
+        return None
+
+    def recorded(self) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self)}
+
+    def notice(self, settings: Settings) -> str:
+        origin = f" ({self.source})" if self.source else ""
+        return (
+            f"{settings.name} is rolled back to version {self.tag[:SHORT]}{origin}, so model, "
+            f"precision, handler and image have no effect. To move on, run "
+            f"`{undo_command(settings)}`, and deploy."
+        )
+
+
+def undo_command(settings: Settings) -> str:
+    words = ["sagetext rollback --undo"]
+    words += [] if settings.names.is_main else [f"--model-name {settings.names.model}"]
+    return " ".join([*words, *([f"-c env={settings.environment}"] if settings.environment else [])])
