@@ -12,7 +12,7 @@ from sagetext.engine.prepare import prepare_cached
 from sagetext.engine.prepared import PreparedModel
 from sagetext.models.fetch import fetch_model
 from sagetext.models.source import parse_source
-from sagetext.settings.model import STARTER_MODEL
+from sagetext.settings.hosted_model import STARTER_MODEL
 
 RUNS = 9
 

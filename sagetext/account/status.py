@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
-from sagetext.account import usage
+from sagetext.account import activity
 from sagetext.account.deployment import (
     find_stacks,
     first_failure,
@@ -80,8 +80,8 @@ class Status:
     # False where `expires_at` and `idle_after` could not be read, or do not apply.
     schedule_known: bool = False
     cost: Cost | None = None
-    api_traffic: usage.Traffic | None = None
-    endpoint_traffic: usage.Traffic | None = None
+    api_traffic: activity.Traffic | None = None
+    endpoint_traffic: activity.Traffic | None = None
     failures: list[str] = field(default_factory=list)
     log: list[str] = field(default_factory=list)
     last_teardown: Teardown | None = None
@@ -151,7 +151,7 @@ class _Reader:
             if Output.URL in outputs:
                 status.url = public_url(outputs)
                 with noting(status.unknown, "API traffic"):
-                    status.api_traffic = usage.api_traffic(session, names.name, self._now)
+                    status.api_traffic = activity.api_traffic(session, names.name, self._now)
         with noting(status.unknown, "Last teardown"):
             status.last_teardown = Records(session.ssm, names).last_teardown()
         with noting(status.unknown, "Expiry"):
@@ -192,9 +192,9 @@ class _Reader:
         with noting(status.unknown, "Log"):
             # After a rollback, the container that started last is the one that failed.
             if status.state is State.FAILED or _has_failed(stack):
-                status.log = usage.last_log_lines(self._session, self._names)
+                status.log = activity.last_log_lines(self._session, self._names)
             elif status.state in (State.IN_SERVICE, State.SCALED_TO_ZERO):
-                status.weights = usage.served_weights(self._session, self._names)
+                status.weights = activity.served_weights(self._session, self._names)
 
     def _failed_since_teardown(self, stack: "StackTypeDef") -> bool:
         last = self._status.last_teardown
@@ -206,7 +206,7 @@ class _Reader:
         status.instances = endpoint.capacity
         status.image = next(iter(endpoint.images), None)
         with noting(status.unknown, "Endpoint traffic"):
-            status.endpoint_traffic = usage.endpoint_traffic(
+            status.endpoint_traffic = activity.endpoint_traffic(
                 session, names, self._now, component=endpoint.has_components
             )
         if endpoint.status in _BROKEN:
@@ -228,7 +228,7 @@ class _Reader:
     def _cost(self, endpoint: Endpoint) -> Cost | None:
         session, since = self._session, endpoint.created
         if endpoint.memory:
-            hours = usage.busy_time(session, self._names, since, self._now) / _HOUR
+            hours = activity.busy_time(session, self._names, since, self._now) / _HOUR
             spent = hours * serverless_hourly_estimate(endpoint.memory)
             return Cost(since, spent, spent, None, live_price=False)
         kind, count = next(iter(endpoint.instances.items()), ("an unknown type", 0))

@@ -1,135 +1,149 @@
-"""What CloudWatch holds of a deployment: its traffic, and its container's log."""
+"""Who asked which model for how much, counted from the proxy's and the servers' logs."""
 
-import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any
 
-from sagetext.account.failures import AwsError, one_line
-from sagetext.account.session import Session
-from sagetext.contract.attributes import WEIGHTS
-from sagetext.lifecycle.names import VARIANT, Names
+from sagetext.account.deployment import Deployment
+from sagetext.account.failures import noting
+from sagetext.account.log_lines import proxy_groups, read_lines, server_groups
+from sagetext.contract.routes import ROUTES
+from sagetext.lifecycle.names import Names, Output
 
-if TYPE_CHECKING:
-    from mypy_boto3_cloudwatch.type_defs import MetricDataQueryTypeDef
-
-RECENT = timedelta(hours=24)
-_LAST_LINES = 20
-_LONGEST_LINE = 500
-_EMPTY_PAGES = 5
+NO_KEY = "(no key)"
+_GENERATING = {route.name for route in ROUTES if route.generates}
+# A server logs a request a moment before or after the proxy does.
+_CLOCK_MARGIN = timedelta(minutes=1)
 
 
 @dataclass(frozen=True)
-class Traffic:
+class Usage:
+    """`key` or `model` is None where the row covers them all."""
+
+    key: str | None
+    model: str | None
     requests: int
     # Answered with a 4xx, and with a 5xx.
     refused: int
     failed: int
+    # None where no server counted them.
+    prompt_tokens: int | None
+    generated_tokens: int | None
+    # Of the requests that succeeded, to the end of the reply.
+    median_ms: int | None
+    p95_ms: int | None
 
 
-def api_traffic(session: Session, name: str, now: datetime) -> Traffic:
-    metrics = ("Count", "4XXError", "5XXError")
-    sums = _sums(session, "AWS/ApiGateway", {"ApiName": name}, metrics, now - RECENT, now)
-    return Traffic(*map(round, sums))
+@dataclass(frozen=True)
+class Quota:
+    key: str
+    daily_quota: int
+    # Until the end of the day, in UTC.
+    left: int
 
 
-def endpoint_traffic(session: Session, names: Names, now: datetime, *, component: bool) -> Traffic:
-    """Also counts callers who skip the API."""
-    dimensions = {"InferenceComponentName": names.component} if component else _variant(names)
-    metrics = ("Invocations", "Invocation4XXErrors", "Invocation5XXErrors")
-    sums = _sums(session, "AWS/SageMaker", dimensions, metrics, now - RECENT, now)
-    return Traffic(*map(round, sums))
+@dataclass
+class UsageReport:
+    name: str
+    since: datetime
+    until: datetime
+    rows: list[Usage] = field(default_factory=list)
+    quotas: list[Quota] = field(default_factory=list)
+    # The parts that AWS would not tell, each with the reason.
+    unknown: list[str] = field(default_factory=list)
 
 
-def busy_time(session: Session, names: Names, start: datetime, end: datetime) -> timedelta:
-    """The time that the model spent on requests, for which a serverless endpoint bills."""
-    (total,) = _sums(session, "AWS/SageMaker", _variant(names), ("ModelLatency",), start, end)
-    return timedelta(microseconds=total)
+@dataclass
+class _Tally:
+    statuses: list[int] = field(default_factory=list)
+    milliseconds: list[float] = field(default_factory=list)
+    tokens: list[tuple[int, int]] = field(default_factory=list)
+
+    def usage(self, key: str | None, model: str | None) -> Usage:
+        prompt, generated = (
+            map(sum, zip(*self.tokens, strict=True)) if self.tokens else (None, None)
+        )
+        return Usage(
+            key,
+            model,
+            requests=len(self.statuses),
+            refused=sum(400 <= status < 500 for status in self.statuses),
+            failed=sum(status >= 500 for status in self.statuses),
+            prompt_tokens=prompt,
+            generated_tokens=generated,
+            median_ms=_percentile(self.milliseconds, 0.5),
+            p95_ms=_percentile(self.milliseconds, 0.95),
+        )
 
 
-def _variant(names: Names) -> dict[str, str]:
-    return {"EndpointName": names.endpoint, "VariantName": VARIANT}
-
-
-def _sums(
-    session: Session,
-    namespace: str,
-    dimensions: Mapping[str, str],
-    metrics: tuple[str, ...],
-    start: datetime,
-    end: datetime,
-) -> list[float]:
-    queries: list[MetricDataQueryTypeDef] = [
-        {
-            "Id": f"m{index}",
-            "MetricStat": {
-                "Metric": {
-                    "Namespace": namespace,
-                    "MetricName": metric,
-                    "Dimensions": [{"Name": k, "Value": v} for k, v in dimensions.items()],
-                },
-                # The only period that CloudWatch keeps for points of any age.
-                "Period": 3600,
-                "Stat": "Sum",
-            },
-        }
-        for index, metric in enumerate(metrics)
-    ]
-    sums = {query["Id"]: 0.0 for query in queries}
-    # The end is exclusive, and may be rounded down to a whole period.
-    pages = session.cloudwatch.get_paginator("get_metric_data").paginate(
-        MetricDataQueries=queries, StartTime=start, EndTime=end + timedelta(hours=1)
-    )
-    for result in (result for page in pages for result in page["MetricDataResults"]):
-        if (status := result.get("StatusCode")) in ("InternalError", "Forbidden"):
-            raise AwsError(f"CloudWatch answered {status} for a metric. Try again later.")
-        sums[result["Id"]] += sum(result.get("Values", []))
-    return list(sums.values())
-
-
-def last_log_lines(session: Session, names: Names) -> list[str]:
-    messages = _newest_stream(session, names, from_start=False)
-    lines = (one_line(line) for message in messages for line in message.splitlines())
-    return [line[:_LONGEST_LINE] for line in lines if line][-_LAST_LINES:]
-
-
-def served_weights(session: Session, names: Names) -> str | None:
-    """The fingerprint that our server logs as it starts, and puts in each reply.
-
-    Asking the endpoint would count as a request, and so keep an idle one alive.
-    """
-    for message in _newest_stream(session, names, from_start=True):
-        try:
-            line = json.loads(message)
-        except ValueError:
+def read_usage(
+    deployment: Deployment,
+    since: datetime,
+    until: datetime,
+    by: Sequence[str],
+    on_request: Callable[[], object],
+) -> UsageReport:
+    """`by` holds "key", "model" or both. Only the routes that run a model count."""
+    session, names = deployment.session, Names(deployment.name)
+    report = UsageReport(deployment.name, since, until)
+    key_names: dict[str, str] = {}
+    with noting(report.unknown, "The keys' names"):
+        key_names = _key_names(deployment)
+    groups: dict[str, tuple[str | None, str | None]] = {}
+    tallies: dict[tuple[str | None, str | None], _Tally] = defaultdict(_Tally)
+    models = set()
+    for line in read_lines(session, proxy_groups(names), since, until, "request_id"):
+        logged = line.fields
+        if logged.get("event") != "request" or logged.get("route") not in _GENERATING:
             continue
-        if isinstance(line, dict) and line.get("event") == "ready" and WEIGHTS in line:
-            return one_line(str(line[WEIGHTS]))
-    return None
+        key_id = logged.get("key_id")
+        key = key_names.get(key_id, f"(former key {key_id})") if key_id else NO_KEY
+        # Before there were several models, the proxy did not name its one.
+        models.add(model := logged.get("model", names.model))
+        group = (key if "key" in by else None, (model or "(none)") if "model" in by else None)
+        groups[logged["request_id"]] = group
+        tallies[group].statuses.append(logged["status"])
+        if logged["status"] == 200:
+            tallies[group].milliseconds.append(logged["ms"])
+        on_request()
+    with noting(report.unknown, "Tokens"):
+        servers = server_groups(names.of(model) for model in models if model)
+        period = (since - _CLOCK_MARGIN, until + _CLOCK_MARGIN)
+        for line in read_lines(session, servers, *period, "generated_tokens"):
+            if (logged := line.fields).get("request_id") in groups:
+                counts = (logged["prompt_tokens"], logged["generated_tokens"])
+                tallies[groups[logged["request_id"]]].tokens.append(counts)
+    report.rows = [tallies[group].usage(*group) for group in sorted(tallies)]
+    with noting(report.unknown, "Quotas"):
+        report.quotas = list(_quotas(deployment, key_names, until))
+    return report
 
 
-def _newest_stream(session: Session, names: Names, *, from_start: bool) -> list[str]:
-    """The head or the tail of the log of the container that started last."""
-    logs, streams = session.logs, []
-    for group in (names.endpoint_log_group, names.component_log_group):
-        try:
-            reply = logs.describe_log_streams(
-                logGroupName=group, orderBy="LastEventTime", descending=True
+def _key_names(deployment: Deployment) -> dict[str, str]:
+    """By id. A key's value is never asked for."""
+    ids = [id_ for output, id_ in deployment.outputs.items() if output.startswith(Output.KEY_ID)]
+    get_key = deployment.session.apigateway.get_api_key
+    return {
+        id_: get_key(apiKey=id_)["description"].removeprefix(f"{deployment.name}-") for id_ in ids
+    }
+
+
+def _quotas(deployment: Deployment, key_names: dict[str, str], now: datetime) -> Iterable[Quota]:
+    gateway, today = deployment.session.apigateway, now.date().isoformat()
+    pages = gateway.get_paginator("get_usage_plans").paginate()
+    plans = {plan["name"]: plan for page in pages for plan in page.get("items", [])}
+    for key_id, key in sorted(key_names.items(), key=lambda entry: entry[1]):
+        plan = plans.get(f"{deployment.name}-{key}")
+        if plan and (limit := plan.get("quota", {}).get("limit")):
+            used = gateway.get_usage(
+                usagePlanId=plan["id"], keyId=key_id, startDate=today, endDate=today
             )
-        except logs.exceptions.ResourceNotFoundException:
-            continue
-        # Not by the last event: a fleet that is being replaced logs after the new one does.
-        streams += [(s["creationTime"], group, s["logStreamName"]) for s in reply["logStreams"]]
-    if not streams:
-        return []
-    _, group, stream = max(streams)
-    asked: dict[str, Any] = {"logGroupName": group, "logStreamName": stream, "limit": 100}
-    # A page can be empty although the stream is not.
-    for _ in range(_EMPTY_PAGES):
-        page = logs.get_log_events(**asked, startFromHead=from_start)
-        token = page.get("nextForwardToken") if from_start else page.get("nextBackwardToken")
-        if page["events"] or token == asked.get("nextToken"):
-            break
-        asked["nextToken"] = token
-    return [event["message"] for event in page["events"]]
+            # Each day is a pair: what was used, and what is left.
+            days = used.get("items", {}).get(key_id) or [[0, limit]]
+            yield Quota(key, limit, days[-1][1])
+
+
+def _percentile(values: list[float], share: float) -> int | None:
+    return round(sorted(values)[math.ceil(share * len(values)) - 1]) if values else None

@@ -38,10 +38,8 @@ def add_endpoint(stack: BaseStack, settings: Settings, container: Container) -> 
     model = template_text(settings.image if settings.prebuilt else settings.model)
     model = container.model_package or model
     if rollback := Rollback.of(settings):
-        model, digest = template_text(rollback.source) or rollback.tag, rollback.tag
-    else:
-        digest = deployed_identity(settings)
-    if digest:
+        model = template_text(rollback.source) or rollback.tag
+    if digest := rollback.tag if rollback else deployed_identity(settings):
         CfnOutput(stack, Output.SOURCE_DIGEST, value=digest)
     CfnOutput(stack, Output.MODEL, value=model[:1024])
     CfnOutput(stack, Output.INSTANCE_TYPE, value=settings.instance_type)

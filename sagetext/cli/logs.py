@@ -2,8 +2,8 @@
 
 import json
 import re
-import time
 from datetime import UTC, datetime, timedelta
+from time import sleep
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -68,7 +68,7 @@ def logs(
             break
         start = max(start, polled - _LATENESS)
         seen = {identity: at for identity, at in seen.items() if at >= start - _LATENESS}
-        time.sleep(_POLL_SECONDS)
+        sleep(_POLL_SECONDS)
     if not printed:
         say(f"No line since {start.astimezone():%Y-%m-%d %H:%M %Z}. --since looks further back.")
 

@@ -19,7 +19,7 @@ from sagetext.cli.reporting import (
 from sagetext.contract.errors import SagetextError
 
 if TYPE_CHECKING:
-    from sagetext.account.requests import UsageReport
+    from sagetext.account.usage import UsageReport
 
 _HEADINGS = ("REQUESTS", "4XX", "5XX", "TOKENS IN", "TOKENS OUT", "MEDIAN MS", "P95 MS")
 
@@ -42,8 +42,8 @@ def usage(
     from tqdm import tqdm
 
     from sagetext.account.deployment import find_deployment
-    from sagetext.account.requests import read_usage
     from sagetext.account.session import open_session
+    from sagetext.account.usage import read_usage
 
     wanted = set(by.lower().replace(",", " ").split())
     if not wanted or not wanted <= {"key", "model"}:

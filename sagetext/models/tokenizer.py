@@ -141,7 +141,7 @@ def _from_slow_files(folder: Path, settings: dict[str, Any]) -> Tokenizer:
             f"{folder} has vocab.json but no merges.txt. Copy it from the same tokenizer."
         )
     lines = re.sub(r"\A#version.*\n?", "", read_text(folder / "merges.txt")).split("\n")
-    merges = [tuple(line.split(" ")) for line in lines if line]
+    merges: list[Any] = [tuple(line.split(" ")) for line in lines if line]
     vocabulary = read_json(folder / "vocab.json")
     if not vocabulary:
         raise SagetextError(f"{folder / 'vocab.json'} is empty. Copy it from the same tokenizer.")

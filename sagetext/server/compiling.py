@@ -1,8 +1,9 @@
 """Compiles grammars on threads of their own, so that a hard schema delays only its own caller."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sagetext.contract.request.output_format import OutputFormat
 from sagetext.engine.grammar import Constraint
@@ -14,6 +15,12 @@ if TYPE_CHECKING:
 
 _THREADS = 8
 MAX_WAITING = 256
+_CONSTRAINTS: dict[str, Callable[[Any], Constraint]] = {
+    "json": Constraint.json_schema,
+    "regex": Constraint.regex,
+    "choice": Constraint.choices,
+    "grammar": Constraint.grammar,
+}
 
 
 class GrammarCompiler:
@@ -30,10 +37,4 @@ class GrammarCompiler:
         return future
 
     def _compile(self, output_format: OutputFormat) -> "Grammar":
-        constraint = {
-            "json": Constraint.json_schema,
-            "regex": Constraint.regex,
-            "choice": Constraint.choices,
-            "grammar": Constraint.grammar,
-        }[output_format.kind]
-        return self._engine.compile(constraint(output_format.value))
+        return self._engine.compile(_CONSTRAINTS[output_format.kind](output_format.value))

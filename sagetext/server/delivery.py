@@ -61,7 +61,9 @@ class Delivery:
                     pass
         status, body = exchange.reply()
         pause = exchange.error.retry_after if exchange.error else None
-        return Response(body, status, {"retry-after": str(pause)} if pause else None, _JSON)
+        headers = {"retry-after": str(pause)} if pause else {}
+        # Without the line break, a shell's next prompt would follow curl's output on its line.
+        return Response(body + b"\n", status, headers, _JSON)
 
     @contextlib.contextmanager
     def _watching_for_hang_up(self, request: Request) -> Iterator[None]:

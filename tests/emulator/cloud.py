@@ -19,6 +19,7 @@ import yaml
 from moto.sagemaker.models import sagemaker_backends
 
 from sagetext.lifecycle.names import Names
+from sagetext.lifecycle.records import Record
 from sagetext.local.loopback import loopback_environment
 from sagetext.local.runtime import ACCOUNT
 from tests.emulator import rpc
@@ -74,7 +75,7 @@ class Cloud(contextlib.ExitStack):
 
     def _start(self):
         self.codebuild = CodeBuild(self)
-        sagemaker = SageMaker(self)
+        sagemaker = self.sagemaker = SageMaker(self)
         self.callback(sagemaker.close)
         self.enter_context(sagemaker.runtime)
         sagemaker_backends[ACCOUNT]["us-east-1"].reset()
@@ -211,6 +212,8 @@ class Cloud(contextlib.ExitStack):
         rpc.call(self._control, "age_stacks", time.total_seconds())
         ssm = self.client("ssm")
         for record in ssm.get_parameters_by_path(Path="/sagetext", Recursive=True)["Parameters"]:
+            if record["Name"].endswith(Record.VERSIONS):
+                continue
             if record["Value"].startswith("{"):
                 saved = json.loads(record["Value"])
                 value = json.dumps(saved | {"at": _earlier(saved["at"], time)})
@@ -219,7 +222,7 @@ class Cloud(contextlib.ExitStack):
             ssm.put_parameter(Name=record["Name"], Value=value, Type="String", Overwrite=True)
 
     def fire_schedules(self, *names):
-        """What the teardown function of each of these deployments then finds."""
+        """What the teardown function then finds of each deployment, or of `DEPLOYMENT/MODEL`."""
         before = {name: len(self._findings(name)) for name in names}
         rpc.call(self._control, "fire_schedules")
         return [
@@ -228,10 +231,12 @@ class Cloud(contextlib.ExitStack):
         ]
 
     def _findings(self, name):
-        group = f"{Names(name).log_group_prefix}teardown"
+        names = Names(name)
+        group = f"{Names(names.deployment).log_group_prefix}teardown"
         events = self.client("logs").filter_log_events(logGroupName=group)["events"]
         lines = [line for event in events for line in event["message"].splitlines()]
-        return [json.loads(line)["finding"] for line in lines if "teardown_check" in line]
+        checks = [json.loads(line) for line in lines if "teardown_check" in line]
+        return [check["finding"] for check in checks if check["model"] == names.model]
 
 
 def _earlier(text, time):

@@ -146,6 +146,17 @@ def lambda_event(*arguments, own=apigateway_v1._build_lambda_event_v1, **options
     return event
 
 
+async def gateway_request(method, path, headers, body, query, own=apigateway_v1.handle_request):
+    """Adds GetUsage, for one key and today."""
+    match path.strip("/").split("/"):
+        case ["usageplans", plan, "usage"]:
+            key = query["keyId"] if isinstance(query["keyId"], str) else query["keyId"][0]
+            used, _ = apigateway_v1._quota_state.get((plan, key), (0, None))
+            limit = int(apigateway_v1._usage_plans[plan]["quota"]["limit"])
+            return json_response({"values": {key: [[used, limit - used]]}})
+    return await own(method, path, headers, body, query)
+
+
 def register_session(access_key, session, own=sts.register_session):
     ROLES[access_key] = session["Arn"].split("/")[1]
     own(access_key, session)
@@ -185,6 +196,7 @@ if __name__ == "__main__":
     codebuild._execute_build = execute_build
     iam_actions.extract_resource_arn = resource_arn
     apigateway_v1._build_lambda_event_v1 = lambda_event
+    apigateway_v1.handle_request = gateway_request
     sts.register_session = register_session
     ecr._describe_images = describe_images
     ecr._initiate_layer_upload = initiate_layer_upload

@@ -5,9 +5,11 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from sagetext.contract.attributes import FINGERPRINT_LABEL
 from sagetext.contract.errors import SagetextError
 from sagetext.engine.prepare import prepare_cached
 from sagetext.models.fetch import fetch_model
+from sagetext.models.fingerprint import fingerprint
 from sagetext.models.source import parse_source
 from tests.emulator.registry import digest_of
 from tests.fixtures.server import running_server
@@ -34,7 +36,7 @@ class HostEngine:
         own = {"PYTHONPATH": app, "PYTHONSAFEPATH": "1", "SAGETEXT_MODEL": str(model)}
         config = json.dumps({"architecture": options.platform.split("/")[1], "Env": own}).encode()
         self._variables[digest_of(config)] = own
-        return config, "Built."
+        return config, f"{FINGERPRINT_LABEL} {fingerprint(files)}"
 
     def run(self, image, variables):
         """A context manager for a server that has `.url`. `image` is its config's digest."""

@@ -5,6 +5,7 @@ import io
 import json
 import subprocess
 import tempfile
+import time
 import zipfile
 
 from sagetext.local.runtime import LocalRuntime
@@ -49,6 +50,7 @@ class SageMaker:
         self._images = {}
         self._running = {}
         self._urls = {}
+        self._servers = {}
         self.runtime = _Runtime(self._urls, self._count)
 
     def close(self):
@@ -76,6 +78,17 @@ class SageMaker:
         if kind == "Endpoint":
             del self._urls[name]
             self._running.pop(name).close()
+
+    def ship_logs(self):
+        """Puts what each server has printed so far in its endpoint's log group. Call it once."""
+        logs, now = self._cloud.client("logs"), round(time.time() * 1000)
+        for name in self._urls:
+            stream = {"logGroupName": f"/aws/sagemaker/Endpoints/{name}", "logStreamName": "i-1"}
+            lines = self._servers[name].log.splitlines()
+            logs.create_log_stream(**stream)
+            logs.put_log_events(
+                **stream, logEvents=[{"timestamp": now, "message": line} for line in lines if line]
+            )
 
     def _count(self, endpoint):
         """As SageMaker counts a request to an endpoint that has no components."""
@@ -105,7 +118,8 @@ class SageMaker:
         (variant,) = config["ProductionVariants"]
         running = self._running[name] = contextlib.ExitStack()
         server = self._cloud.engine.run(*self._images[variant["ModelName"]])
-        self._urls[name] = running.enter_context(server).url
+        self._servers[name] = running.enter_context(server)
+        self._urls[name] = self._servers[name].url
 
 
 class _Runtime(LocalRuntime):

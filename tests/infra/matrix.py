@@ -48,6 +48,18 @@ SERVERLESS = {
     "model": "distilbert/distilgpt2",
 }
 EXISTING = {"existing_endpoint": "Their-Endpoint", "backend": "huggingface"}
+CERTIFICATE_ARN = (
+    "arn:aws:acm:us-east-1:123456789012:certificate/1234abcd-12ab-34cd-56ef-1234567890ab"
+)
+TEAM = {
+    "models": {
+        "v2": {"model": "distilbert/distilgpt2", "traffic": 10},
+        "theirs": {"existing_endpoint": "Their-Endpoint", "backend": "huggingface"},
+    },
+    "domain": "api.example.com/text",
+    "hosted_zone": "Z0123456789ABCDEFGHIJ",
+    "idle_after": "2h",
+}
 
 BACKENDS = {
     "marketplace": {"backend": "marketplace", "instance_type": "ml.m4.2xlarge"},
@@ -63,4 +75,4 @@ HOSTED = {
     "serverless": SERVERLESS,
     **BACKENDS,
 }
-MATRIX = HOSTED | {"patient": PATIENT, "existing": EXISTING}
+MATRIX = HOSTED | {"patient": PATIENT, "existing": EXISTING, "team": TEAM}

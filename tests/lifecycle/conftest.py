@@ -111,7 +111,7 @@ def function_roles(new_app):
         log_retention=aws_logs.RetentionDays.ONE_DAY,
     )
     options = {"expires_after": day, "idle_after": day, "notify_email": "owner@example.com"}
-    EndpointTeardown(Stack(app, "teardown"), "Teardown", name="shop", **options)
+    EndpointTeardown(Stack(app, "teardown"), "Teardown", name="shop", models=["v2"], **options)
     container = Container(image_uri=f"{ACCOUNT}.dkr.ecr.us-east-1.amazonaws.com/shop:1")
     TextEndpoint(Stack(app, "log-retention"), "Endpoint", name="shop", container=container)
     return {

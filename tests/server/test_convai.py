@@ -23,8 +23,7 @@ def convai(serve_engine, scripted_engine, tiny_folder, tmp_path):
     def serve(ids=(A,), **model_args):
         write_json(tmp_path / "model_args.json", model_args)
         info = {"folder": tmp_path, "dialogue": True, "vocab_size": SPEAKER2 + 1}
-        engine = scripted_engine(ids, info=info)
-        engine.tokenizer = cached_tokenizer(tiny_folder("convai"))
+        engine = scripted_engine(ids, info=info, tokenizer=cached_tokenizer(tiny_folder("convai")))
         engine.requests, submit = [], engine.submit
 
         def recorded(requests, on_event):

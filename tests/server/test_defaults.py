@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -57,7 +58,7 @@ def saved_with(serve_engine, scripted_engine, tmp_path):
 
         def request(path="/gettext", **fields):
             answer(url + path, with_fields(path, **fields))
-            return requests[-1]
+            return replace(requests[-1], deadline=None)
 
         return request
 

@@ -15,7 +15,7 @@ from sagetext.catalog import regions
 from sagetext.contract.errors import SagetextError
 from sagetext.settings import Settings
 from tests.fixtures.synthesis import read_assembly
-from tests.infra.matrix import BACKENDS, KEY_ARN, LAYER_ARN, MATRIX
+from tests.infra.matrix import BACKENDS, CERTIFICATE_ARN, KEY_ARN, LAYER_ARN, MATRIX, TEAM
 from tests.infra.updates import update_faults
 
 COMMERCIAL = [region for region in REGIONS if not re.search("cn-|gov|iso|eusc", region)]
@@ -70,6 +70,8 @@ CHANGES = [
     {"monitoring": False, "log_retention_days": 1, "termination_protection": True},
     {"access_logs": True, "create_logging_role": True},
     {"permissions_boundary": "boundary", "tags": {"team": "search"}},
+    TEAM,
+    {"domain": "api.example.com", "certificate": CERTIFICATE_ARN},
 ]
 # What these do is their purpose, but for kms_key, which `sagetext check` refuses to change.
 DESTRUCTIVE = [

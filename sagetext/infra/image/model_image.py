@@ -45,8 +45,8 @@ class ModelImage(Construct):
         hub_token_secret: The name or ARN of a secret that holds a Hub token. Default: none.
         build_size: CodeBuild's compute size. Default: small.
         keep_images: How many of the newest images stay, for going back. Default: 5.
-        kept_tag: An image that the repository holds already. Then nothing is built, and the model is
-            not read. Default: none.
+        kept_tag: An image that the repository holds already. Then nothing is built, and the model
+            is not read. Default: none.
         label: What `sagetext history` shows as the source. Default: a remote model's address.
         encryption_key: For the repository, where it cannot be changed later. Default: ECR's own.
         log_retention: Default: two weeks.

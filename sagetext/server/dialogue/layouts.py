@@ -142,7 +142,7 @@ class Template(Layout):
         self._template = ChatTemplate(source, special_tokens)
         # A chat fine-tune often ends its turns with a token that its configs do not name.
         end_of_turn = model.tokenizer.token_to_id(special_tokens.get("eos_token", ""))
-        self._stop_ids = frozenset({end_of_turn} - {None})
+        self._stop_ids = frozenset([] if end_of_turn is None else [end_of_turn])
         self._thinks = THINK in source or END_THINK in source
 
     @property

@@ -87,7 +87,7 @@ def _before(tag: str, text: str, finished: bool) -> str:
 
 def _calls(text: str) -> tuple[Call, ...]:
     """The grammar has fixed how each call is spelled, up to its arguments."""
-    calls, at = [], 0
+    calls, at = list[Call](), 0
     while head := _CALL_HEAD.search(text, at):
         arguments = text[head.end() :].lstrip(SPACE)
         try:

@@ -50,7 +50,7 @@ def in_plain_turns(conversation: Conversation, support: ToolSupport) -> Conversa
         if turn.role == TOOL and not support.results:
             result = f"<tool_response>\n{turn.text}\n</tool_response>"
             # Many templates insist that the user and the assistant take turns.
-            earlier = [turns.pop().text] if previous_role == TOOL else []
+            earlier: list[str] = [turns.pop().text] if previous_role == TOOL else []
             turns.append(Turn(USER, "\n".join([*earlier, result])))
         elif turn.calls and not support.calls:
             calls = [_tagged(call.name, call.arguments) for call in turn.calls]

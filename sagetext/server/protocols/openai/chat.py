@@ -58,7 +58,7 @@ class _ChatCompletion(OpenAIGeneration):
             message = {"role": ASSISTANT, **message}
         if parts.calls and not self.streams:
             message["content"] = parts.content or None
-        choice = {
+        choice: dict[str, Any] = {
             "delta" if self.streams else "message": message,
             "logprobs": self._logprobs(delta, output, first=first),
         }

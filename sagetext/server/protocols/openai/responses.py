@@ -32,7 +32,7 @@ class _Item(NamedTuple):
     name: str = ""
 
     def part(self) -> dict[str, Any]:
-        part = {"type": _TEXT_EVENTS[self.type], "text": self.text}
+        part: dict[str, Any] = {"type": _TEXT_EVENTS[self.type], "text": self.text}
         return part | {"annotations": [], "logprobs": []} if self.type == "message" else part
 
     def described(self, status: str) -> dict[str, Any]:

@@ -1,0 +1,98 @@
+"""`sagetext logs` and `sagetext usage`, over pages of CloudWatch's events."""
+
+import json
+import time
+
+import pytest
+
+from tests.account.aws import DENIED, NAME, pages
+
+PROXY, STREAM = (f"/sagetext/{NAME}/{function}" for function in ("proxy", "stream"))
+SERVER = f"/aws/sagemaker/Endpoints/{NAME}-endpoint"
+
+
+@pytest.fixture
+def log(account):
+    """`log(group, seconds_ago, text or fields)`. Each event comes on a page of its own."""
+    account.deployment()
+    groups = {}
+
+    def filter_events(call):
+        asked = call.parameters
+        events = groups.get(asked["logGroupName"], [])
+        recent = [event for event in events if event["timestamp"] >= asked["startTime"]]
+        return pages(recent, "events", "nextToken")(call)
+
+    def add(group, ago, text=None, **fields):
+        events = groups.setdefault(group, [])
+        message = text or json.dumps({"level": "INFO", "event": "request", **fields})
+        stamp = round((time.time() - ago) * 1000)
+        events.append({"timestamp": stamp, "message": message, "eventId": str(len(events))})
+
+    account.scripts["FilterLogEvents"] = filter_events
+    return add
+
+
+def test_lines_come_in_order_of_time_and_stay_text(sagetext, log):
+    log(PROXY, 3600, request_id="old")
+    log(PROXY, 30, request_id="first")
+    log(PROXY, 20, "START RequestId: first")
+    log(SERVER, 15, "a library's \x1b[2J line")
+    log(STREAM, 10, request_id="last\x1b[2J")
+    out = sagetext("logs").out
+    assert [line.split()[2] for line in out.splitlines()] == ["proxy", "main", "proxy"]
+    assert out.index("first") < out.index("last") and "\x1b" not in out
+    assert "old" not in out and "old" in sagetext("logs", "--since", "2h").out
+    assert sagetext("logs", "--json", "--request-id", "old").json["request_id"] == "old"
+
+
+def test_following_prints_each_line_once_even_a_late_one(sagetext, log, monkeypatch):
+    log(PROXY, 5, request_id="first")
+    arrivals = [lambda: log(SERVER, 30, request_id="late"), lambda: None]
+
+    def sleep(_):
+        if not arrivals:
+            raise KeyboardInterrupt
+        arrivals.pop(0)()
+
+    monkeypatch.setattr("sagetext.cli.logs.sleep", sleep)
+    lines = sagetext("logs", "--follow", "--json").out.splitlines()
+    assert [json.loads(line)["request_id"] for line in lines] == ["first", "late"]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("logs", "--since", "7"),
+        ("logs", "--since", "2999-01-01"),
+        ("logs", "--request-id", '" ?x'),
+        ("usage", "--since", "yesterday"),
+        ("usage", "--by", "colour"),
+    ],
+)
+def test_a_bad_option_is_named_before_any_call(sagetext, account, words):
+    ran = sagetext(*words)
+    assert ran.status == 1 and words[1] in ran.err and not account.calls
+
+
+def test_usage_compares_a_canary_with_the_main_model(sagetext, log):
+    def request(id_, model, status=200, ms=0, route="gettext", group=PROXY):
+        log(group, 60, request_id=id_, route=route, model=model, key_id="k", status=status, ms=ms)
+
+    for number in range(1, 21):
+        request(f"main-{number}", "main", ms=10 * number)
+        log(SERVER, 60, request_id=f"main-{number}", prompt_tokens=2, generated_tokens=5)
+    request("health", "main", route="health")
+    log(SERVER, 60, request_id="past-the-api", prompt_tokens=2, generated_tokens=5)
+    request("refused", "v2", 400, ms=1)
+    request("failed", "v2", 504, ms=29_000, group=STREAM)
+    main, v2 = sagetext("usage", "--by", "model", "--json").json["rows"]
+    assert list(main.values()) == [None, "main", 20, 0, 0, 40, 100, 100, 190]
+    assert list(v2.values()) == [None, "v2", 2, 1, 1, None, None, None, None]
+    assert "(former key k)" in sagetext("usage").out
+
+
+def test_usage_says_what_aws_would_not_tell(sagetext, log, account):
+    account.scripts["GetUsagePlans"] = DENIED
+    ran = sagetext("usage")
+    assert ran.status == 3 and "No requests." in ran.out and "Unknown: Quotas" in ran.out
