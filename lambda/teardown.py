@@ -1,5 +1,6 @@
 """Runs on a schedule, and deletes each endpoint that has expired, gone idle or been dropped."""
 
+import json
 import os
 from datetime import UTC, datetime
 from typing import Any
@@ -19,7 +20,7 @@ def handler(event: dict[str, Any], context: Any) -> str:
         parse_lifetime(os.environ[Variable.EXPIRES_AFTER]),
         parse_lifetime(os.environ[Variable.IDLE_AFTER]),
     )
-    wanted = [model for model in os.environ.get(Variable.MODELS, "").split(",") if model]
+    wanted = json.loads(os.environ.get(Variable.MODELS, "null"))
     names = Names(os.environ[Variable.DEPLOYMENT_NAME])
     snapshot = Snapshot(session.client("cloudformation"), names, wanted)
     findings, failures = [], []

@@ -1,5 +1,6 @@
 """Deleting a deployment's endpoint stack when its time is up, with no laptop involved."""
 
+import json
 from collections.abc import Sequence
 from datetime import timedelta
 
@@ -30,7 +31,8 @@ class EndpointTeardown(Construct):
         idle_after: Time in service without a request. Default: never.
         notify_email: Warned of an expiry, and told of a teardown. Default: nobody.
         models: The further models, whose stacks are `NAME-Endpoint-MODEL` and `NAME-Image-MODEL`.
-            Those of any other model are deleted, once the API has stopped using it.
+            Those of any other model are deleted, once the API has stopped using it, so even an
+            empty list starts the schedule. Default: no stack of a further model is touched.
         log_retention: Default: two weeks.
     """
 
@@ -43,12 +45,12 @@ class EndpointTeardown(Construct):
         expires_after: Duration | None = None,
         idle_after: Duration | None = None,
         notify_email: str | None = None,
-        models: Sequence[str] = (),
+        models: Sequence[str] | None = None,
         log_retention: logs.RetentionDays = logs.RetentionDays.TWO_WEEKS,
     ) -> None:
         super().__init__(scope, id)
         self._names = Names(name)
-        self._models = [self._names, *map(self._names.of, models)]
+        self._models = [self._names, *map(self._names.of, models or ())]
         lifetimes = Lifetimes(_timedelta(expires_after), _timedelta(idle_after))
         self.function = python_function(
             self,
@@ -65,11 +67,12 @@ class EndpointTeardown(Construct):
             },
         )
         self.topic = self._add_topic(notify_email) if notify_email else None
-        if models:
-            self.function.add_environment(Variable.MODELS.value, ",".join(models))
-        # Even with no lifetime, since nothing here can tell that a model has just been dropped.
-        self._allow_teardown(of_main=lifetimes.shortest is not None)
-        self._schedule(lifetimes.shortest)
+        if models is not None:
+            self.function.add_environment(Variable.MODELS.value, json.dumps(list(models)))
+        # Synthesis cannot tell that a model has just been dropped, so models need no lifetime.
+        if lifetimes.shortest or models is not None:
+            self._allow_teardown(of_main=bool(lifetimes.shortest), of_further=models is not None)
+            self._schedule(lifetimes.shortest)
         if lifetimes.idle_after:
             self._allow_counting_requests()
 
@@ -82,27 +85,29 @@ class EndpointTeardown(Construct):
             targets=[targets.LambdaFunction(self.function)],
         )
 
-    def _allow_teardown(self, *, of_main: bool) -> None:
+    def _allow_teardown(self, *, of_main: bool, of_further: bool) -> None:
         # CloudFormation deletes with the stack's own role, so this one needs nothing of SageMaker.
-        names, further = self._names, self._names.of("*")
+        names = self._names
+        further = [names.of("*")] if of_further else []
+        further_stacks = [stack for model in further for stack in model.own_stacks]
         stacks = {
             name: self._arn("cloudformation", "stack", f"{name}/*")
-            for name in (*names.stacks, *further.own_stacks)
+            for name in (*names.stacks, *further_stacks)
         }
         allow(
             self.function,
             ["cloudformation:DescribeStacks", "cloudformation:DescribeStackEvents"],
             *stacks.values(),
         )
-        deletable = [*([names.endpoint_stack] if of_main else []), *further.own_stacks]
+        deletable = [*([names.endpoint_stack] if of_main else []), *further_stacks]
         allow(self.function, ["cloudformation:DeleteStack"], *map(stacks.__getitem__, deletable))
         for arn in stacks.values():
             acknowledge_wildcard(self, arn, "A stack's ARN ends in a random id.")
-        allow(self.function, ["cloudformation:ListStacks"], "*")
-        acknowledge_wildcard(self, "*", "ListStacks and GetMetricData take no resource.")
+        if of_further:
+            self._allow_everywhere("cloudformation:ListStacks")
 
         def parameters(*records: Record) -> list[str]:
-            paths = (record.parameter(each) for each in (names, further) for record in records)
+            paths = (record.parameter(each) for each in (names, *further) for record in records)
             return [self._arn("ssm", "parameter", path[1:]) for path in dict.fromkeys(paths)]
 
         written = parameters(Record.LAST_TEARDOWN, Record.WARNED_OF)
@@ -115,7 +120,11 @@ class EndpointTeardown(Construct):
     def _allow_counting_requests(self) -> None:
         endpoints = [self._arn("sagemaker", "endpoint", each.endpoint) for each in self._models]
         allow(self.function, ["sagemaker:DescribeEndpoint"], *endpoints)
-        allow(self.function, ["cloudwatch:GetMetricData"], "*")
+        self._allow_everywhere("cloudwatch:GetMetricData")
+
+    def _allow_everywhere(self, action: str) -> None:
+        allow(self.function, [action], "*")
+        acknowledge_wildcard(self, "*", "ListStacks and GetMetricData take no resource.")
 
     def _add_topic(self, email: str) -> sns.Topic:
         topic = sns.Topic(self, "Notices", topic_name=self._names.notices_topic, enforce_ssl=True)

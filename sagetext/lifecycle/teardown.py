@@ -37,7 +37,7 @@ class Variable(StrEnum):
     EXPIRES_AFTER = "EXPIRES_AFTER"
     IDLE_AFTER = "IDLE_AFTER"
     TOPIC_ARN = "TOPIC_ARN"
-    # The further models in the settings, separated by commas.
+    # A JSON list of the further models in the settings. Without it, none is looked for.
     MODELS = "MODELS"
 
 
@@ -64,26 +64,27 @@ class Lifetimes:
 class Snapshot:
     """A deployment's stacks at one moment, so that deleting one does not put off the others.
 
-    `wanted` has the further models in the settings.
+    `wanted` has the further models in the settings. With None, it holds the main model alone.
     """
 
     def __init__(
-        self, cloudformation: "CloudFormationClient", names: Names, wanted: Collection[str] = ()
+        self, cloudformation: "CloudFormationClient", names: Names, wanted: Collection[str] | None
     ) -> None:
         self._cloudformation = cloudformation
         self._last_events: dict[str, datetime] = {}
-        known = [stack for model in wanted for stack in names.of(model).own_stacks]
-        try:
-            known += stack_names(cloudformation)
-        except ClientError as error:
-            log("stacks_unlisted", level="ERROR", error=str(error))
+        known = [stack for model in wanted or () for stack in names.of(model).own_stacks]
+        if wanted is not None:
+            try:
+                known += stack_names(cloudformation)
+            except ClientError as error:
+                log("stacks_unlisted", level="ERROR", error=str(error))
         self.models = models_among(names, known)
         self.stacks = {
             name: stack
             for name, stack in describe_stacks(cloudformation, *self.models).items()
             if name in names.stacks or stack_owner(stack) == names.deployment
         }
-        self._in_use = {*wanted, *routed_models(self.stacks.get(names.api_stack))}
+        self._in_use = {*(wanted or ()), *routed_models(self.stacks.get(names.api_stack))}
 
     def is_dropped(self, names: Names) -> bool:
         return not names.is_main and names.model not in self._in_use
@@ -110,7 +111,7 @@ class Watch:
         self._notices = Notices(session.client("sns"), topic_arn, names)
 
     def look(self, now: datetime, snapshot: Snapshot | None = None) -> Finding:
-        snapshot = snapshot or Snapshot(self._cloudformation, self._names)
+        snapshot = snapshot or Snapshot(self._cloudformation, self._names, None)
         stacks, dropped = snapshot.stacks, snapshot.is_dropped(self._names)
         stack = stacks.get(self._names.endpoint_stack)
         self._follow_up(stack)

@@ -10,6 +10,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     PrivateAttr,
     ValidationError,
@@ -48,6 +49,7 @@ from sagetext.settings.values import (
     RetentionDays,
     Tags,
     Timeout,
+    distinct_names,
     free_resource,
     matching,
     split_words,
@@ -84,7 +86,7 @@ class Settings(ModelKeys):
     region: Region | None = None
     """The AWS region to deploy to. Credentials set up for another region are refused."""
 
-    models: dict[ModelName, ModelSettings] = {}  # noqa: RUF012
+    models: Annotated[dict[ModelName, ModelSettings], BeforeValidator(distinct_names)] = {}  # noqa: RUF012
     """Further models behind the same URL, by name. Each takes the keys of a model, its engine, its
     hosting and its image, and inherits those that it leaves out."""
     domain: DomainName | None = None

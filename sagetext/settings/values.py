@@ -105,6 +105,15 @@ def model_name(name: str) -> str:
     return name
 
 
+def distinct_names(tables: Any) -> Any:
+    """Names are folded to lower case, so one of two spellings would be lost."""
+    spellings: dict[str, str] = {}
+    for name in tables if isinstance(tables, dict) else ():
+        if (first := spellings.setdefault(_lower(name), name)) != name:
+            raise ValueError(f"{first!r} and {name!r} are the same name. Rename one.")
+    return tables
+
+
 def _domain(value: Any) -> Any:
     """It may be pasted as a URL. A host's letter case means nothing, and a path's does."""
     if not isinstance(value, str):

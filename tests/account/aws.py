@@ -239,7 +239,8 @@ class Account:
         self.stack(names.image_stack, **common)
         self.stack(names.endpoint_stack, outputs={"Model": MODEL, "InstanceType": kind}, **common)
         self.endpoint(names.endpoint, kind, count, region)
-        key = self.client("apigateway", region).create_api_key(name=name, enabled=True)
+        gateway = self.client("apigateway", region)
+        key = gateway.create_api_key(description=f"{name}-default", enabled=True)
         curl = f'curl {url}/gettext -H "x-api-key: $(aws apigateway get-api-key)"'
         outputs = {"Url": url, "Resource": "gettext", "Auth": "key", "KeyIdDefault": key["id"]}
         self.stack(names.api_stack, outputs=outputs | {"Curl": curl}, **common)

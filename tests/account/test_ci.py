@@ -193,8 +193,8 @@ def test_a_deploy_role_allows_every_call_in_the_source_and_no_more(template):
         for operation in core.get_service_model(service).operation_names
         if xform_name(operation) in methods
     }
-    # The source calls SageMaker's method of that name.
-    called.remove("apigateway:DeleteModel")
+    # The source calls SageMaker's and ECR's methods of those names.
+    called -= {"apigateway:DeleteModel", "ec2:DescribeImages"}
     granted = Role(template, "DeployRoleDefault").actions
     assert called - granted == NEEDS_NO_PERMISSION | WHOLE_ACCOUNT
     by_the_cdk = {"sts:AssumeRole"}

@@ -25,7 +25,9 @@ def kept(account):
         for tag, age in ((OLD, 2), (LIVE, 1), (ARM, 3))
     ]
     account.scripts["DescribeImages"] = {"imageDetails": images}
-    account.scripts["GetTemplate"] = {"TemplateBody": json.dumps({"Image": f"ecr:{LIVE}"})}
+    container = {"PrimaryContainer": {"Image": f"ecr:{LIVE}"}}
+    template = {"Resources": {"Model": {"Type": "AWS::SageMaker::Model", "Properties": container}}}
+    account.scripts["GetTemplate"] = lambda call: {"TemplateBody": json.dumps(template)}
     return images
 
 

@@ -117,7 +117,7 @@ def test_a_damaged_drafter_costs_speed_alone(prepared, small_folder, caplog):
     (prepared / "int8.onnx").write_bytes(b"damaged")
     seal(prepared)
     assert_serves(prepared, small_folder)
-    assert caplog.text.count("The drafter failed") == 1
+    assert caplog.text.count("The draft model failed") == 1
 
 
 def test_a_cpu_folder_on_a_gpu_instance_fails_loudly(prepared):

@@ -122,10 +122,15 @@ def test_docker_cannot_read_s3_and_says_so(image):
         image(image="docker", model="s3://training/model.tar.gz")
 
 
-def test_teardown_may_delete_one_stack_and_nothing_else(synthesize):
+def deletable(template):
+    return {arn.partition(":stack/")[2] for arn in template.allowed("cloudformation:DeleteStack")}
+
+
+def test_teardown_may_delete_the_endpoints_and_dropped_images_and_nothing_else(synthesize):
     template = synthesize()["Teardown"]
-    (stack,) = template.allowed("cloudformation:DeleteStack")
-    assert stack.endswith(":stack/demo-gpt2-Endpoint/*")
+    further = {"demo-gpt2-Endpoint-*/*", "demo-gpt2-Image-*/*"}
+    assert deletable(template) == {"demo-gpt2-Endpoint/*", *further}
+    assert deletable(synthesize(expires_after="never")["Teardown"]) == further
     assert [a for a in json.dumps(template.statements()).split('"') if ":Delete" in a] == [
         "cloudformation:DeleteStack"
     ]

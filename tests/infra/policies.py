@@ -15,7 +15,7 @@ WHOLE_ACCOUNT = {"ec2:DescribeRegions", "sagemaker:ListApps", "sagemaker:ListNot
 # Where IAM's name differs from boto3's.
 _PREFIXES = {"service-quotas": "servicequotas", "sagemaker-runtime": "sagemaker"}
 _ACTIONS = {
-    "GetApiKey": "apigateway:GET",
+    **dict.fromkeys(("GetApiKey", "GetUsage", "GetUsagePlans"), "apigateway:GET"),
     "HeadObject": "s3:GetObject",
     "ListObjectsV2": "s3:ListBucket",
     "ListObjectVersions": "s3:ListBucketVersions",

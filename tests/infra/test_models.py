@@ -36,7 +36,8 @@ def test_a_new_share_changes_only_the_api_and_that_can_be_deployed_alone(synthes
 def test_roles_gain_only_the_endpoints_that_they_need(synthesize):
     team = synthesize(**TEAM)
     ours = {"demo-gpt2-endpoint", "demo-gpt2-endpoint-v2"}
-    assert endpoints(team["Api"].allowed("sagemaker:InvokeEndpoint")) == {*ours, "their-endpoint"}
+    theirs = {"Their-Endpoint", "their-endpoint"}
+    assert endpoints(team["Api"].allowed("sagemaker:InvokeEndpoint")) == ours | theirs
     assert endpoints(team["Teardown"].allowed("sagemaker:DescribeEndpoint")) == ours
     (pulled,) = team["Endpoint-v2"].allowed("ecr:BatchGetImage")
     assert pulled.endswith("repository/sagetext/demo-gpt2/v2")

@@ -14,6 +14,7 @@ from tests.infra.policies import policy_faults
 
 # AWS offers no narrower resource for these.
 TAKE_NO_RESOURCE = {
+    "cloudformation:ListStacks",
     "cloudwatch:GetMetricData",
     "cloudwatch:PutMetricData",
     "ecr:GetAuthorizationToken",
@@ -94,11 +95,13 @@ def test_stacks_know_each_other_by_name_alone(synthesis):
 
 
 def test_teardown_is_deployed_first_and_the_api_last(synthesis):
-    order = ["Teardown", "Image", "Endpoint", "Api"]
-    names = sorted(synthesis.artifacts, key=lambda name: order.index(name.rpartition("-")[2]))
-    assert names[0].endswith("-Teardown")
-    for earlier, later in pairwise(names):
-        assert earlier in synthesis.artifacts[later]["dependencies"]
+    parts = {name: re.fullmatch(".+-([A-Z][a-z]+)(-.+)?", name) for name in synthesis.artifacts}
+    (deployment,) = (name.removesuffix("-Api") for name in parts if name.endswith("-Api"))
+    for model in {part[2] or "" for part in parts.values()}:
+        own = (f"{deployment}-{kind}{model}" for kind in ("Image", "Endpoint"))
+        names = [f"{deployment}-Teardown", *filter(parts.get, own), f"{deployment}-Api"]
+        for earlier, later in pairwise(names):
+            assert earlier in synthesis.artifacts[later]["dependencies"]
 
 
 def test_logs_expire_and_nothing_outlives_its_stack(everything):

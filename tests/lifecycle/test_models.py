@@ -54,8 +54,13 @@ def test_a_dropped_model_loses_its_endpoint_and_then_its_image(aws):
 
 @pytest.mark.parametrize(
     ("routed", "wanted", "owner"),
-    [(["v2"], [], "shop"), ([], ["v2"], "shop"), ([], [], "shop-endpoint")],
-    ids=["the API still uses it", "the API does not use it yet", "it is somebody else's"],
+    [(["v2"], [], "shop"), ([], ["v2"], "shop"), ([], [], "shop-endpoint"), ([], None, "shop")],
+    ids=[
+        "the API still uses it",
+        "the API does not use it yet",
+        "it is somebody else's",
+        "the construct was given no models",
+    ],
 )
 def test_a_model_that_is_not_dropped_stays(aws, routed, wanted, owner):
     deploy(aws, routed=routed, owner=owner)

@@ -74,7 +74,7 @@ def test_it_serves_survives_its_servers_death_and_stops_on_sigterm(start_local):
     assert "Traceback" not in local.log()
     assert DOG_PROMPT not in local.log()
     assert '"event"' not in local.log()
-    assert local.log().count("route=gettext status=200") == 2
+    assert local.log().count("route=gettext model=main status=200") == 2
 
 
 def test_ctrl_c_lets_a_stream_finish(start_local):

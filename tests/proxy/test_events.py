@@ -132,7 +132,8 @@ def test_a_reply_too_large_for_lambda_says_so(proxy, aws):
 
 
 def test_a_fault_of_our_own_is_a_500_whose_log_has_no_prompt(proxy, monkeypatch, capsys):
-    monkeypatch.setattr(proxy.adapter, "answer", lambda call, _: int(call.payload["input"]))
+    adapter = proxy.models.main.adapter
+    monkeypatch.setattr(adapter, "answer", lambda call, _: int(call.payload["input"]))
     result = call(proxy, body='{"input": "my secret"}')
     log = capsys.readouterr().err
     assert result["statusCode"] == 500

@@ -158,7 +158,7 @@ class _Response(Generation):
         place = {"item_id": item.id, "output_index": len(self._sent) - 1}
         return place if item.type == "function_call" else place | {"content_index": 0}
 
-    def _event(self, name: str, **members: Any) -> NamedEvent:
+    def _event(self, name: str, /, **members: Any) -> NamedEvent:
         return NamedEvent(type=f"response.{name}", sequence_number=next(self._numbers), **members)
 
 
