@@ -173,7 +173,9 @@ def test_the_roles_allow_the_calls_that_the_commands_make(template, sagetext, ac
 def test_a_deploy_role_allows_every_call_in_the_source_and_no_more(template):
     """Also finds the calls on paths that the test above does not take."""
     sources = [*(ROOT / "sagetext" / "account").rglob("*.py"), ROOT / "sagetext/models/s3.py"]
-    sources += [ROOT / "sagetext" / "lifecycle" / name for name in ("expiry.py", "records.py")]
+    sources += [
+        ROOT / "sagetext" / "lifecycle" / name for name in ("expiry.py", "models.py", "records.py")
+    ]
     services, methods = {"sts"}, set()
     for path in sources:
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
