@@ -4,7 +4,10 @@ EXTRAS ?= [dev,torch,sagemaker,plot]
 
 INSTALLED := .venv/.installed$(if $(EXTRAS),-extras)
 # Each worker loads its own models, so more of them would cost more memory than they save time.
-PYTEST := .venv/bin/pytest -n 2 --dist loadfile
+# In file order, since by size the longest stories, which are one test each, would start last.
+PYTEST := .venv/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder
+# pip compiles nothing here, so without bytecode every process would compile torch or the CDK anew.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/node_modules/.bin:$(PATH)
 
 .PHONY: setup demo test test-system lint deploy destroy
@@ -27,10 +30,10 @@ demo:
 	.venv/bin/python examples/demo.py
 
 test: setup
-	$(PYTEST)
+	$(PYTEST) -m "not slow"
 
 test-system: setup
-	$(PYTEST) tests/system
+	$(PYTEST) -m slow -o norecursedirs=
 
 lint: setup
 	.venv/bin/ruff check .

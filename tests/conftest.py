@@ -16,6 +16,8 @@ _closed_port.bind(("127.0.0.1", 0))
 _environment = loopback_environment(os.environ, f"http://127.0.0.1:{_closed_port.getsockname()[1]}")
 os.environ.clear()
 os.environ.update(_environment, ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
+# Beside another worker, torch's threads would spin on the core that the other one needs.
+os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
 os.environ.setdefault("SAGETEXT_CACHE", str(ROOT / ".cache" / "tests"))
 
 # One fixture module may import another before pytest has loaded it as a plugin.
@@ -23,6 +25,13 @@ pytest.register_assert_rewrite("tests.fixtures")
 pytest_plugins = [
     f"tests.fixtures.{path.stem}" for path in sorted((ROOT / "tests" / "fixtures").glob("*.py"))
 ]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.is_relative_to(ROOT / "tests" / "system"):
+            item.add_marker("slow")
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,38 @@
 """A deployment's whole life, through the real CDK CLI, with the starter settings and GPT-2."""
 
+import json
 from datetime import timedelta
 
 import httpx
+import jsonschema
 
 from tests.emulator.deployment import DOG_REQUEST, Deployment
 from tests.fixtures.hub import DOG, TUTORIAL_REQUEST
 from tests.fixtures.server import wait_for
+
+CITY = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 12}, "big": {"type": "boolean"}},
+    "required": ["name", "big"],
+    "additionalProperties": False,
+}
+
+
+def assert_json_and_tool_calls(app):
+    body = {"input": "Paris, as JSON:", "schema": CITY, "length": 60, "temperature": 0}
+    (text,) = app.caller()(body).json()["output"]
+    jsonschema.validate(json.loads(text), CITY)
+    body = {
+        "messages": [{"role": "user", "content": "Look up Paris."}],
+        "tools": [{"type": "function", "function": {"name": "look_up", "parameters": CITY}}],
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+        "temperature": 0,
+    }
+    (choice,) = app.caller("v1/chat/completions")(body).json()["choices"]
+    (called,) = (call["function"] for call in choice["message"]["tool_calls"])
+    assert (choice["finish_reason"], called["name"]) == ("tool_calls", "look_up")
+    jsonschema.validate(json.loads(called["arguments"]), CITY)
 
 
 def test_deploy_call_update_expire_deploy_again_and_tear_down(cloud, tmp_path):
@@ -24,6 +50,8 @@ def test_deploy_call_update_expire_deploy_again_and_tear_down(cloud, tmp_path):
     assert reply.json()["output"][0].strip()
     assert call().json()["output"] == [DOG]
     assert call(DOG_REQUEST | {"length": 61}).status_code == 200
+
+    assert_json_and_tool_calls(app)
 
     # An update reaches the server, and starts the clock again.
     cloud.pass_time(timedelta(hours=23))
