@@ -16,11 +16,13 @@ def with_pinned_model(app: App, settings: Settings) -> tuple[Settings, list[str]
     source = parse_optional_source(settings.model, settings.folder, settings.base_model)
     if source is None:
         return settings, []
-    source, unpinned = with_pins(source, app.node.try_get_context)
+    pinned, unpinned = with_pins(source, app.node.try_get_context)
     warnings = [
         f"The model {part} is not pinned, so a rebuild may fetch other weights, and new "
         "weights will not start one. `sagetext deploy` records a pin in cdk.context.json."
         for part in unpinned
     ]
-    update = {"model": str(source), "base_model": str(source.base) if source.base else None}
+    # A path stays as it was typed, so that every machine synthesizes the same templates.
+    pairs = {"model": (source, pinned), "base_model": (source.base, pinned.base)}
+    update = {key: str(new) for key, (old, new) in pairs.items() if str(new) != str(old)}
     return settings.model_copy(update=update), warnings

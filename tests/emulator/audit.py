@@ -8,6 +8,7 @@ names the action but not the resource.
 import json
 import socketserver
 import threading
+from collections import defaultdict
 from functools import cache
 
 import botocore.session
@@ -22,7 +23,8 @@ class Audit(socketserver.UDPServer):
     def __init__(self, cloud, command_actions, role_of):
         super().__init__(("127.0.0.1", 0), None)
         self._cloud = cloud
-        self._command_actions = command_actions
+        # By role, or None for a command. They are kept, since a rollback soon deletes its roles.
+        self.allowed = defaultdict(set, {None: set(command_actions)})
         self._role_of = role_of
         # Each is a role's name, or None for a command, with an action.
         self.seen = set()
@@ -42,7 +44,9 @@ class Audit(socketserver.UDPServer):
         asked = action(_service_name(report["Service"]), report["Api"])
         if (role, asked) not in self.seen:
             self.seen.add((role, asked))
-            if asked not in NEEDS_NO_PERMISSION | self._allowed(role):
+            if role and asked not in self.allowed[role]:
+                self.allowed[role] = self._granted(role)
+            if asked not in NEEDS_NO_PERMISSION | self.allowed[role]:
                 self.refused.add((role, asked))
 
     def handle_error(self, request, client_address):
@@ -50,9 +54,7 @@ class Audit(socketserver.UDPServer):
         self.refused.add(("unjudged", request[0].decode()))
         super().handle_error(request, client_address)
 
-    def _allowed(self, role):
-        if role is None:
-            return self._command_actions
+    def _granted(self, role):
         iam = self._cloud.client("iam")
         policies = (
             iam.get_role_policy(RoleName=role, PolicyName=name)["PolicyDocument"]

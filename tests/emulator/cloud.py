@@ -94,6 +94,7 @@ class Cloud(contextlib.ExitStack):
         self._control = f"http://127.0.0.1:{control_port}"
         tools = [self.folder / "bin", Path(sys.executable).parent, ROOT / "node_modules" / ".bin"]
         self.environment = loopback_environment(os.environ, self.url) | {
+            "AWS_ENDPOINT_URL_APPLICATION_AUTO_SCALING": self._moto_url,
             "AWS_ENDPOINT_URL_SAGEMAKER": self._moto_url,
             "AWS_ENDPOINT_URL_SAGEMAKER_RUNTIME": sagemaker.runtime.url,
             "AWS_ENDPOINT_URL_S3_FOR_CLOUDFORMATION": f"http://localhost:{port}",

@@ -74,12 +74,14 @@ def execute_build(build_id, project):
 
 def resource_arn(service, method, path, headers, body, *rest, own=iam_actions.extract_resource_arn):
     """What IAM checks, for the calls in which ministack does not find it."""
-    request = json.loads(body) if service in ("codebuild", "ecr", "ssm") else {}
+    request = json.loads(body) if service in ("codebuild", "ecr", "logs", "ssm") else {}
     match request:
         case {"id": build_id} | {"ids": [build_id]}:
             return codebuild._project_arn(build_id.partition(":")[0])
         case {"repositoryNames": [name]}:
             return ecr._repo_arn(name)
+        case {"logGroupName": group, "logStreamName": stream}:
+            return f"arn:aws:logs:us-east-1:{ACCOUNT}:log-group:{group}:log-stream:{stream}"
         case {"Path": parameter_path}:
             return f"arn:aws:ssm:us-east-1:{ACCOUNT}:parameter{parameter_path}"
     return own(service, method, path, headers, body, *rest)

@@ -91,6 +91,13 @@ def test_the_real_cli_takes_dotted_keys_and_writes_the_same_bytes(tmp_path, synt
         assert path.read_bytes() == (expected.folder / path.name).read_bytes()
 
 
+def test_a_local_model_is_named_as_it_was_typed(synthesize, small_original):
+    typed = os.path.relpath(small_original, ROOT)
+    synthesis = synthesize(model=typed)
+    assert synthesis["Endpoint"].output("Model") == typed
+    assert f'"{small_original}' not in json.dumps(synthesis.templates)
+
+
 def test_the_app_is_short():
     files = [ROOT / "app.py", *ROOT.glob("stacks/*.*")]
     assert sum(len(path.read_text("utf-8").splitlines()) for path in files) < 200

@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import re
 import subprocess
 import sys
 import time
@@ -16,6 +17,7 @@ from tests.emulator.batch_transform import BatchTransform
 from tests.emulator.deployment import Deployment
 from tests.fixtures.models import make_small
 from tests.fixtures.server import running_server, wait_for
+from tests.fixtures.tools import ROOT
 
 ROWS = 2000
 # Rows that no model can answer, and rows that cannot even be sent.
@@ -36,8 +38,16 @@ def write_tickets(path):
             table.writerow([number, text, number if number % 3 else "", *extra])
 
 
+def documented_actions():
+    """A pipeline's role starts no job, so the command is held to the list in its own page."""
+    page = (ROOT / "docs" / "batch.md").read_text("utf-8")
+    table = page.partition("Whoever runs the command needs:")[2].partition("###")[0]
+    return set(re.findall(r"`([a-z0-9]+:[A-Z]\w+)`", table))
+
+
 @pytest.fixture(scope="module")
 def app(cloud, tmp_path_factory):
+    cloud.audit.allowed[None] |= documented_actions()
     folder = tmp_path_factory.mktemp("batch")
     make_small(folder / "model")
     write_tickets(folder / "tickets.csv")
