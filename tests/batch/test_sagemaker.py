@@ -15,6 +15,8 @@ from tests.account.conftest import account  # noqa: F401
 from tests.emulator.batch_transform import BatchTransform
 from tests.fixtures.server import wait_for
 
+pytestmark = pytest.mark.slow
+
 BUCKET = f"{NAME}-batch-0123456789ab"
 QUOTA = "ml.m5.large for transform job usage"
 OUTPUTS = {"BatchImage": "image", "BatchPlatform": "x86", "BatchRole": ROLE, "BatchBucket": BUCKET}

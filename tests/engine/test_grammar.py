@@ -71,6 +71,7 @@ def replies(engine, constraint, length=40, count=8, **more):
     return engine.generate(ask(engine, [5, 6], length, Sampling(seed=0), **more))
 
 
+@pytest.mark.slow
 def test_replies_fit_their_schemas_or_say_that_they_were_cut(engine):
     assert len(SCHEMAS) >= 50
     counts = Counter(

@@ -14,6 +14,8 @@ from sagetext.engine.tuned.runner import TunedRunner
 from tests.engine.calls import GREEDY, Caller, Unlisted, ask, ids_of, together
 from tests.fixtures.engine import GPT2_VOCABULARY
 
+pytestmark = pytest.mark.slow
+
 LENGTH = 20
 CASES = [
     ("The rain in Spain. The rain in Spain. The rain", GREEDY),

@@ -74,6 +74,7 @@ def blank_gpt2(folder, *, width, layers):
     return folder
 
 
+@pytest.mark.slow
 def test_the_real_cli_takes_dotted_keys_and_writes_the_same_bytes(tmp_path, synthesize):
     options = ["-c", "keys.bob.daily_quota=5", "-c", "canary_percent=10"]
     run = cdk("synth", "--output", tmp_path, "--no-path-metadata", "--no-asset-metadata", *options)
@@ -103,6 +104,7 @@ def test_the_app_is_short():
     assert sum(len(path.read_text("utf-8").splitlines()) for path in files) < 200
 
 
+@pytest.mark.slow
 def test_a_bad_setting_stops_the_real_cli_with_one_line(tmp_path):
     run = cdk("synth", "--output", tmp_path, "-c", "timout=10s")
     assert run.returncode == 1
@@ -110,6 +112,7 @@ def test_a_bad_setting_stops_the_real_cli_with_one_line(tmp_path):
     assert "Traceback" not in run.stderr
 
 
+@pytest.mark.slow
 def test_the_real_cli_finds_the_stacks_after_the_model_has_gone(tmp_path):
     run = cdk("list", "--output", tmp_path, "-c", "model=./gone")
     assert run.returncode == 0, run.stderr
@@ -155,6 +158,7 @@ def test_the_wrong_place_is_refused(run_app, context, reason):
         run_app(context, ACCOUNT)
 
 
+@pytest.mark.slow
 def test_the_ci_stack_stands_alone_and_passes_both_checkers(run_app, cfn_lint):
     settings = {"github_repository": "owner/repository", "github_branch": "trunk"}
     synthesis = run_app({"ci": "true", "kms_key": KEY_ARN} | settings)

@@ -41,6 +41,7 @@ def everything(synthesis):
     )
 
 
+@pytest.mark.slow
 def test_cfn_lint_finds_nothing(synthesis, cfn_lint):
     assert cfn_lint(synthesis) == []
 
@@ -49,6 +50,7 @@ def test_cdk_nag_finds_nothing(synthesis):
     assert synthesis.nag() == []
 
 
+@pytest.mark.slow
 def test_both_checkers_can_fail(new_app, cfn_lint):
     app = new_app()
     stack = Stack(app, "Careless")

@@ -15,6 +15,8 @@ from tests.fixtures.hub import DOG, DOG_PROMPT, DOG_TOKENS
 from tests.fixtures.server import PATIENCE, run_with_sigterm_in_a_finalizer, wait_for
 from tests.server.calls import client, post
 
+pytestmark = pytest.mark.slow
+
 COMMAND = [sys.executable, "-m", "sagetext", "local", "--port", "0"]
 BODY = {"input": DOG_PROMPT, "length": DOG_TOKENS, "temperature": 0}
 

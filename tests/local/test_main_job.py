@@ -72,6 +72,7 @@ def test_the_tutorials_curl_works_as_typed(gpt2_server, stage_for):
 
 
 @pytest.mark.usefixtures("one_torch_thread")
+@pytest.mark.slow
 def test_eight_callers_at_once_each_get_what_transformers_gives(gpt2_folder, stage_url):
     prompts = [*PROMPTS, LONG_PROMPT]
     with Client(stage_url) as ours, ThreadPoolExecutor(8) as callers:

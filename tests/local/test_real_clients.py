@@ -19,7 +19,7 @@ from tests.fixtures.hub import DOG_PROMPT
 from tests.server.calls import client, events, post
 
 # OpenAI's SDK says this of /v1/completions.
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 
 KEY = "a-key-of-twenty-letters"
 ENDPOINT = "demo-gpt2-endpoint"

@@ -10,6 +10,8 @@ from sagetext.measure.completions import RequestFailedError, Timing
 from sagetext.measure.sweep import summarize
 from sagetext.proxy.messages import Reply
 
+pytestmark = pytest.mark.slow
+
 
 def bench(url, *arguments):
     return CliRunner().invoke(build_app(("bench",)), ["bench", "--url", url, *arguments])

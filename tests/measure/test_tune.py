@@ -2,10 +2,14 @@ import subprocess
 import sys
 import tomllib
 
+import pytest
+
 from sagetext.measure.completions import RequestFailedError, Timing
 from sagetext.measure.sweep import summarize
 from sagetext.measure.tuning import Choice, best, search
 from sagetext.settings import Settings
+
+pytestmark = pytest.mark.slow
 
 
 def machine(fast_gain):

@@ -234,6 +234,7 @@ def test_tied_weights_and_masks_are_not_counted_as_parameters(small_folder):
     assert check_folder(small_folder).parameters == small_model().num_parameters()
 
 
+@pytest.mark.slow
 def test_real_gpt2_as_a_bin_in_a_read_only_folder(gpt2_folder, tmp_path):
     folder = shutil.copytree(gpt2_folder, tmp_path / "gpt2")
     save_as_bin(folder)

@@ -12,6 +12,8 @@ from sagetext.models.tokenizer_notes import tokenizer_notes
 from tests.fixtures.hub import FLAN_T5, SMOLLM, hub_folder
 from tests.fixtures.models import edit_json, make_small, write_json
 
+pytestmark = pytest.mark.slow
+
 TEXTS = ("", " a b", "In 2023", "Steps:\n\n1. Mix", "a</s>b <s> a", "cafe\u0301  🦙 WE'LL\t")
 # Those of the tuned path, those for which transformers overrules the class, and a few others.
 MODEL_TYPES = (

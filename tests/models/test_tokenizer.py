@@ -121,6 +121,7 @@ def test_a_sentencepiece_tokenizer_as_llama_2_saved_it(tmp_path, model_type, set
 
 
 @pytest.mark.parametrize("repository", [GPT_NEO, SMOLLM])
+@pytest.mark.slow
 def test_real_tokenizers(repository):
     check_against_transformers(hub_folder(repository))
 

@@ -9,6 +9,8 @@ from sagetext.contract.deadlines import MIN_TIMEOUT
 from sagetext.contract.sse import encode_event
 from tests.server.calls import client, events, post, refusal
 
+pytestmark = pytest.mark.slow
+
 WEST = 2688
 
 

@@ -16,6 +16,8 @@ from tests.fixtures.server import PATIENCE
 from tests.fixtures.tools import require
 from tests.server.calls import post
 
+pytestmark = pytest.mark.slow
+
 KEY = "a-key-of-twenty-letters"
 MARKUP = '<img src=x onerror="document.title=1"></span><script>document.title=2</script> &amp;'
 PHONE = {"width": 360, "height": 640}

@@ -34,6 +34,7 @@ def cut(data, sizes):
         data = data[size:]
 
 
+@pytest.mark.slow
 def test_the_joined_stream_is_the_unstreamed_text(
     scripted_engine, serve_engine, scripted_container, stage_for
 ):

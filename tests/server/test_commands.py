@@ -12,6 +12,8 @@ from sagetext.cli import build_app
 from sagetext.contract.errors import SagetextError
 from tests.server.calls import answer, client, refusal
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def prepare(tmp_path, monkeypatch, empty_cache):

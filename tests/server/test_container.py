@@ -18,6 +18,8 @@ from tests.fixtures.models import make_small, save_as_bin, small_model
 from tests.fixtures.server import run_with_sigterm_in_a_finalizer, server_environment, wait_for
 from tests.server.calls import A, answer, client, events, post, refusal
 
+pytestmark = pytest.mark.slow
+
 GREEDY = {"input": "The dog", "length": 8, "temperature": 0}
 # It waits for a file, so that a test decides when the load or a prediction ends.
 GATED = """

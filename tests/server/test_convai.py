@@ -11,6 +11,8 @@ from tests.fixtures.engine import gpt2_tokenizer
 from tests.fixtures.models import DIALOGUE_IDS, write_json
 from tests.server.calls import A, answer, events, joined, refusal
 
+pytestmark = pytest.mark.slow
+
 BOS, EOS, PAD, SPEAKER1, SPEAKER2 = DIALOGUE_IDS.values()
 PERSONA = ["I like Trains .", "i like tea ."]
 cached_tokenizer = functools.cache(load_tokenizer)

@@ -92,6 +92,7 @@ def test_each_saved_default_gives_transformers_text(serve_engine, small_engine, 
     assert ours == theirs[: theirs.index(stop)]
 
 
+@pytest.mark.slow
 def test_a_fine_tune_with_saved_penalties_writes_text_and_not_newlines(serve_engine, tmp_path):
     saved = {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "eos_token_id": 50256}
     name, prompt = "distilbert/distilgpt2", "Recipe: pancakes\nIngredients:"

@@ -16,6 +16,8 @@ from tests.fixtures.hub import GPT_NEO, SENTIMENT, hub_folder
 from tests.fixtures.server import server_environment
 from tests.server.calls import answer, client, refusal, tensors
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = ROOT / "examples" / "handlers"
 GOOD, BAD = "I really enjoyed this", "A dull, endless film that wastes every one of its actors."
 

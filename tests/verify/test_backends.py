@@ -10,6 +10,8 @@ from sagetext.contract.errors import SagetextError
 from sagetext.proxy.messages import Reply
 from tests.fixtures.models import edit_json, make_small, small_model
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [{"input": one, "length": 24} for one in ("It was the best of", "One of the things")]
 each_backend = pytest.mark.parametrize("backend", ["marketplace", "vllm"])
 

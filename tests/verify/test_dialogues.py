@@ -19,6 +19,8 @@ from sagetext.verify.prompts import Prompts
 from sagetext.verify.reference import Reference
 from tests.fixtures.models import edit_json, make_small, small_model, write_json
 
+pytestmark = pytest.mark.slow
+
 PERSONA = ["I like tea .", "i have a dog ."]
 TURN = {"text": "what do you like ?", "history": ["hi", "hello !"], "personality": PERSONA}
 PROMPT = "It was the best of times"

@@ -21,6 +21,8 @@ from tests.fixtures.models import (
     write_json,
 )
 
+pytestmark = pytest.mark.slow
+
 EVERYTHING = ["prompt tokens", "text", "log-probabilities"]
 PROMPTS = ["It was the best of times", "One of the things that"]
 GPT2_CASES = [{"input": DOG_PROMPT, "length": DOG_TOKENS}]

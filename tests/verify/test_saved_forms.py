@@ -17,7 +17,7 @@ from tests.fixtures.models import (
     small_model,
 )
 
-pytestmark = pytest.mark.usefixtures("empty_cache")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("empty_cache")]
 
 PROMPTS = ["The dog", "It was the best of the"]
 

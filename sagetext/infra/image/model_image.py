@@ -136,9 +136,9 @@ class ModelImage(Construct):
     ) -> BuildContext:
         context = BuildContext()
         if files := context.add_model(source, task):
-            self._origin = replace(self._origin, fingerprint=fingerprint(files))
             torch = needs_torch(files.config)
             check_fits(files.parameters, precision, self.instance, serverless_memory, torch=torch)
+            self._origin = replace(self._origin, fingerprint=fingerprint(files))
         handler_needs_torch = add_handler(context, handler) if handler else False
         gpu = self.instance.gpus > 0
         context.plan |= {

@@ -40,7 +40,7 @@ class _Item(NamedTuple):
         if self.type == "function_call":
             return item | {"call_id": self.id, "name": self.name, "arguments": self.text}
         item["content"] = [] if status == "in_progress" else [self.part()]
-        return item | ({"role": "assistant"} if self.type == "message" else {"summary": []})
+        return item | {"role": "assistant"} if self.type == "message" else item | {"summary": []}
 
 
 class _Response(Generation):
