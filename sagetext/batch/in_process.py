@@ -17,7 +17,7 @@ DEFAULT_CONCURRENCY = 64
 
 def load_service(options: ServerOptions, workers: int) -> Service:
     """The queue's limit protects callers that have deadlines. Here it would only cause retries."""
-    engine = replace(options.engine, max_queue=workers * MAX_SEQUENCES)
+    engine = replace(options.engine, max_queue=workers * MAX_SEQUENCES, interactive=False)
     return Service.load(replace(options, engine=engine))
 
 

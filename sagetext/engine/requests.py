@@ -80,6 +80,8 @@ class EngineOptions:
     # Spinning threads answer sooner, but spend a burstable instance's CPU credits.
     spin: bool = True
     device: Literal["cpu", "cuda"] = "cpu"
+    # False where only throughput matters, so that the default batch may be larger.
+    interactive: bool = True
 
 
 class EngineError(Exception):

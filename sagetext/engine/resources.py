@@ -16,8 +16,10 @@ GIB = 2**30
 _USABLE_SHARE = 0.8
 # Python, the server, the tokenizer and one step's activations.
 _PROCESS_BYTES = 300 * 2**20
-# On a CPU a step's cost grows in proportion to its rows from about here.
+# On a CPU a step's cost grows nearly in proportion to its rows from about here.
 _CPU_SLOTS = 16
+# This still adds throughput, though each sequence then waits much longer for a token.
+_THROUGHPUT_SLOTS = 32
 # A long context is cut, as far as this, before the batch falls below `_FEW_SLOTS`.
 _SHORT_CONTEXT = 2048
 _FEW_SLOTS = 4
@@ -78,6 +80,8 @@ def plan_capacity(
         share = positions // (options.max_batch_size or _FEW_SLOTS)
         context_length = min(context_length, max(share, asked))
     fitting = positions // context_length
+    if not options.interactive:
+        most_slots = max(most_slots, _THROUGHPUT_SLOTS)
     slots = options.max_batch_size or max(1, min(fitting, most_slots))
     if slots > fitting:
         needed = weight_bytes + _PROCESS_BYTES + slots * context_length * position_bytes

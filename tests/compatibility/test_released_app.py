@@ -84,7 +84,12 @@ def edit(folder, *names):
 @pytest.mark.parametrize("case", CASES)
 def test_it_has_the_released_ids_and_those_of_todays_app(run, synthesize, case):
     ids = logical_ids(run(**CASES[case]))
-    assert ids == logical_ids(synthesize(**CASES[case]))
+    today = logical_ids(synthesize(**CASES[case]))
+    if case == "company":
+        # It never expires, so only today's app has a schedule, which removes dropped models.
+        teardown = today["demo-gpt2-prod-Teardown"]
+        teardown -= {each for each in teardown if each.startswith("TeardownSchedule")}
+    assert ids == today
     gone = [set(released) - ids[stack] for stack, released in RELEASED_IDS[case].items()]
     assert set().union(*gone) == RENAMED.get(case, set())
 

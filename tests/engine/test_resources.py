@@ -14,6 +14,15 @@ GPT2_MEDIUM = {"context_length": 1024, "position_bytes": 196_608, "weight_bytes"
 LONG_LLAMA = {"context_length": 131_072, "position_bytes": 65_536, "weight_bytes": 6500 * 10**6}
 
 
+def test_a_file_of_prompts_gets_a_larger_batch_as_far_as_it_fits():
+    def slots(memory, **options):
+        return plan_capacity(EngineOptions(**options), memory=memory * GIB, **GPT2).slots
+
+    assert (slots(16), slots(16, interactive=False)) == (16, 32)
+    assert slots(2, interactive=False) == slots(2) < 16
+    assert slots(16, interactive=False, max_batch_size=4) == 4
+
+
 def machine(root, membership, files):
     for name, text in {"proc/self/cgroup": membership, **files}.items():
         path = root / (name if name.startswith("proc") else f"sys/fs/cgroup/{name}")
