@@ -16,6 +16,7 @@ from sagetext.catalog.instances import Instance
 from sagetext.contract.attributes import FINGERPRINT_LABEL
 from sagetext.contract.errors import SagetextError
 from sagetext.contract.variables import ServerVariable
+from sagetext.engine.kernels.library import compile_all
 from sagetext.host.wheels import TORCH, torch_cpu_index
 from sagetext.models.families import needs_torch
 from sagetext.models.fetch import fetch_model
@@ -41,7 +42,14 @@ def main() -> None:
         files = fetch_model(source, plan["task"])
         torch, transformers = needs_torch(files.config), needs_transformers(files.folder)
         instance, memory = Instance(plan["instance_type"]), plan["serverless_memory"]
-        check_fits(files.parameters, plan["precision"], instance, memory, torch=torch)
+        check_fits(
+            files.parameters,
+            plan["precision"],
+            instance,
+            memory,
+            torch=torch,
+            sixteen_bit=files.sixteen_bit,
+        )
         print(FINGERPRINT_LABEL, fingerprint(files), flush=True)
 
     cuda = (os.environ.get("TORCH_BUILD") or ("cuda" if plan["gpu"] else "cpu")) == "cuda"
@@ -54,6 +62,8 @@ def main() -> None:
         cpu_builds = [] if cuda else ["--extra-index-url", torch_cpu_index()]
         pip_install(*cpu_builds, "-r", requirements)
 
+    print("Compiling the kernels for each kind of processor", flush=True)
+    compile_all()
     prepare(plan)
     compileall.compile_dir(APP, quiet=1)
     run("Making the files readable", ["chmod", "-R", "a+rX", APP, MODEL])

@@ -22,7 +22,7 @@ def prepare(
     context: Context = None,
     as_json: Json = False,
 ) -> None:
-    """Download the model and build its graph, so that `local` and `serve` start at once.
+    """Download the model and pack its weights, so that `local` and `serve` start at once.
 
     Prints the prepared folder, and how closely 8-bit weights agree with fp32.
 

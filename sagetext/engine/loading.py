@@ -14,6 +14,7 @@ from sagetext.engine.requests import (
 )
 from sagetext.engine.runner import Runner
 from sagetext.engine.speculation import Speculator
+from sagetext.engine.vocabulary_scans import load_scans
 from sagetext.models.families import is_encoder_decoder
 from sagetext.models.layout import CONFIG, read_json
 
@@ -24,6 +25,8 @@ def load_parts(
     model = PreparedModel.open(folder)
     with _naming_the_fix(folder):
         tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
+    # If the kernels must be compiled, it is better now than during a request.
+    load_scans()
     decoder_start_id = _decoder_start_id(model)
     runner, speculator = _load_runner(model, options)
     context = runner.context_length
@@ -50,7 +53,7 @@ def _naming_the_fix(folder: Path) -> Iterator[None]:
         yield
     except SagetextError:
         raise
-    # The errors of onnxruntime and of tokenizers have no common class of their own.
+    # The tokenizers library raises plain Exceptions, and a damaged file may raise any kind.
     except Exception as error:
         raise SagetextError(
             f"The prepared model in {folder} cannot be loaded: {error}. "
@@ -88,6 +91,11 @@ def _load_runner(model: PreparedModel, options: EngineOptions) -> tuple[Runner, 
     from sagetext.engine.tuned.runner import TunedRunner
 
     with _naming_the_fix(model.folder):
-        runner = TunedRunner(model.folder, model.precision, options)
+        folder = model.folder
+        if model.runner == "onnx":
+            from sagetext.engine.tuned.migration import migrated
+
+            folder = migrated(model)
+        runner = TunedRunner(folder, model.precision, options)
     agreement = model.quality.top1_agreement if model.quality else 1.0
     return runner, Speculator(runner.row_cost, runner if runner.drafts else None, agreement)

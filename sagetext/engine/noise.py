@@ -13,19 +13,23 @@ from numpy.typing import NDArray
 from sagetext.engine.runner import Ids
 
 # SplitMix64's constants.
-_STEP = np.uint64(0x9E3779B97F4A7C15)
-_ROUNDS = (
+STEP = np.uint64(0x9E3779B97F4A7C15)
+ROUNDS = (
     (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)),
     (np.uint64(27), np.uint64(0x94D049BB133111EB)),
 )
 _BITS = 52
 
 
-def gumbel(seed: int, sequence: int, position: int, ids: Ids) -> NDArray[np.float64]:
-    key = hashlib.blake2b(f"{seed:x} {sequence} {position}".encode(), digest_size=8).digest()
-    state = ids.astype(np.uint64) * _STEP
-    state += np.uint64(int.from_bytes(key, "little"))
-    for shift, multiplier in _ROUNDS:
+def noise_key(seed: int, sequence: int, position: int) -> int:
+    digest = hashlib.blake2b(f"{seed:x} {sequence} {position}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
+
+
+def gumbel(key: int, ids: Ids) -> NDArray[np.float64]:
+    state = ids.astype(np.uint64) * STEP
+    state += np.uint64(key)
+    for shift, multiplier in ROUNDS:
         state ^= state >> shift
         state *= multiplier
     state >>= np.uint64(64 - _BITS)

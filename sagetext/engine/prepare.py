@@ -29,7 +29,7 @@ from sagetext.models.layout import read_json
 from sagetext.models.tokenizer import load_tokenizer, needs_transformers
 from sagetext.models.tokenizer_notes import tokenizer_notes
 
-RunnerChoice = Literal["auto", "onnx", "torch"]
+RunnerChoice = Literal["auto", "tuned", "torch"]
 # Called with one line as each stage begins, and with what was measured.
 Progress = Callable[[str], None]
 
@@ -39,11 +39,9 @@ _COMMON_CODE = (
     "models/*tokenizer*.py",
     *(f"models/{module}.py" for module in _READING_MODULES),
 )
-_RUNNER_CODE = {
-    "onnx": ("engine/tuned/**/*.py", "engine/tuned/samples/*"),
-    "torch": ("engine/torch/prepare.py",),
-}
-_SERVING_CODE = ("engine/tuned/cache.py", "engine/tuned/pages.py", "engine/tuned/runner.py")
+_TUNED_CODE = ("engine/tuned/**/*.py", "engine/tuned/samples/*", "engine/kernels/*.py")
+_TORCH_CODE = ("engine/torch/prepare.py",)
+_SERVING_CODE = ("engine/tuned/runner.py", "engine/tuned/scores.py", "engine/kernels/scans.py")
 
 
 def prepare_cached(
@@ -81,9 +79,15 @@ def prepare_model(
     return PreparedModel.describe(out)
 
 
+def tuned_code_version() -> str:
+    return code_digest([*_COMMON_CODE, *_TUNED_CODE], without=_SERVING_CODE)
+
+
 def _code_version(files: ModelFiles, kind: RunnerKind) -> str:
     """Changes with the code that decides the prepared bytes, and not with the code that serves."""
-    version = code_digest([*_COMMON_CODE, *_RUNNER_CODE[kind]], without=_SERVING_CODE)
+    version = (
+        tuned_code_version() if kind == "tuned" else code_digest([*_COMMON_CODE, *_TORCH_CODE])
+    )
     if needs_transformers(files.folder) and importlib.util.find_spec("transformers"):
         return f"{version}-{importlib.metadata.version('transformers')}"
     return version
@@ -95,9 +99,9 @@ def _silent(line: str) -> None:
 
 def _runner_kind(files: ModelFiles, choice: RunnerChoice) -> RunnerKind:
     missing = why_torch(files.config)
-    if missing and choice == "onnx":
-        raise SagetextError(f"The tuned engine does not implement {missing}. Use the torch runner.")
-    return "torch" if missing or choice == "torch" else "onnx"
+    if missing and choice == "tuned":
+        raise SagetextError(f"The tuned runner does not implement {missing}. Use the torch runner.")
+    return "torch" if missing or choice == "torch" else "tuned"
 
 
 def fill_prepared(
@@ -123,9 +127,13 @@ def fill_prepared(
         progress("Copying the weights")
         prepare_torch(files, out, precision=precision)
     else:
+        from sagetext.engine.tuned.architecture import Checkpoint
+        from sagetext.engine.tuned.families import describe
         from sagetext.engine.tuned.prepare import prepare_tuned
+        from sagetext.models.weights import Weights
 
-        quality = prepare_tuned(files, tokenizer, out, precision, progress)
+        model = describe(files.config, Checkpoint(Weights(files)))
+        quality = prepare_tuned(model, tokenizer, out, precision, progress)
     eos_ids = _token_ids("eos_token_id", config, files.folder, vocab_size)
     bos_ids = _token_ids("bos_token_id", config, files.folder, vocab_size) or eos_ids
     PreparedModel(

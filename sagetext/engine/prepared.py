@@ -17,7 +17,7 @@ FORMAT = 3
 _UNSEALED_FORMAT = 2
 _FIX = "Prepare the model again with `sagetext prepare`."
 
-RunnerKind = Literal["onnx", "torch"]
+RunnerKind = Literal["tuned", "torch"]
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ class Quality:
 @dataclass(frozen=True)
 class PreparedModel:
     folder: Path
-    runner: RunnerKind
+    # Format 2 holds the tuned runner's weights as ONNX graphs, which are converted when loaded.
+    runner: RunnerKind | Literal["onnx"]
     precision: Precision
     # The fingerprint of the weights that it was prepared from.
     weights: str

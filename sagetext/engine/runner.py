@@ -79,6 +79,10 @@ class Runner(Protocol):
     def prefill_tokens(self) -> int:
         """The most prompt tokens for one step. A quarter of it, while others await a token."""
 
+    @property
+    def batch_invariant(self) -> bool:
+        """Whether a token's logits are the same to the bit, however the steps are divided."""
+
     def run(self, pieces: Sequence[Piece]) -> list[list[Logits]]:
         """For each piece, the logits of its `wanted` last tokens, in order.
 

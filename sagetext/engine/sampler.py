@@ -12,19 +12,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sagetext.engine.noise import gumbel
+from sagetext.engine.noise import gumbel, noise_key
+from sagetext.engine.nucleus import Nucleus
 from sagetext.engine.requests import Token
 from sagetext.engine.rules.bans import bans
 from sagetext.engine.rules.base import Ban, Mask, RuleContext, Scores, require
-from sagetext.engine.rules.filters import filters
+from sagetext.engine.rules.filters import TopP, filters
 from sagetext.engine.rules.penalties import penalties
 from sagetext.engine.runner import Floats, Ids, Logits
+from sagetext.engine.vocabulary_scans import at_least_the_best, load_scans, top_ids
 
 _LARGEST = float(np.finfo(np.float32).max)
 # Without top-k, the shortlist is drawn up after the noise, with room for this many contenders.
 _NOISY_BEST = 8
 # A shortlist that may have missed a token is tried again, this many times as long.
 _WIDENING = 3
+# An unlisted estimate is taken to be off by at most this many times the worst listed one.
+_ERROR_MARGIN = 1.5
 
 
 class Sampler:
@@ -40,29 +44,74 @@ class Sampler:
         self._penalties = list(penalties(context))
         self._bans = [*([grammar] if grammar else []), *bans(context)]
         self._filters = list(filters(sampling))
+        unlimited = not sampling.greedy and not sampling.top_k
+        self._top_p_alone = unlimited and [type(rule) for rule in self._filters] == [TopP]
 
     def choose(self, logits: Logits, tokens: Sequence[int]) -> int:
         """The token to follow `tokens`, which begin with the prompt."""
-        return self.decide(logits, tokens)[0]
+        return self.decide(logits, tokens, error_margin=_ERROR_MARGIN)[0]
 
-    def decide(self, logits: Logits, tokens: Sequence[int]) -> tuple[int, float]:
-        """The token, and how far the logits would have to move for the runner-up to win."""
-        ids, scores = self.candidates(logits, tokens)
+    # An extreme temperature or penalty overflows to an infinity, which still ranks rightly.
+    @np.errstate(over="ignore")
+    def decide(
+        self, logits: Logits, tokens: Sequence[int], *, error_margin: float = 0
+    ) -> tuple[int, float]:
+        """The token, and how far the logits would have to move for the runner-up to win.
+
+        With no `error_margin` it trusts the estimates of a nucleus's mass, as a draft may.
+        """
+        allowed = self._allowed(tokens)
+        if self._top_p_alone and (
+            found := self._from_nucleus(logits, tokens, allowed, error_margin)
+        ):
+            return found
+        ids, scores = self._candidates(logits, tokens, allowed)
         scale = 1.0
         if not self._sampling.greedy:
-            scores, scale = scores + self._noise(len(tokens), ids), self._sampling.temperature
+            scores, scale = scores + gumbel(self._key(len(tokens)), ids), self._sampling.temperature
         winner = scores.argmax()
         first, scores[winner] = float(scores[winner]), -np.inf
         return int(ids[winner]), (first - float(scores[scores.argmax()])) * scale
 
-    # An extreme temperature or penalty overflows to an infinity, which still ranks rightly.
     @np.errstate(over="ignore")
     def candidates(self, logits: Logits, tokens: Sequence[int]) -> tuple[Ids, Scores]:
         """The tokens that can be drawn, and their log-probabilities plus a constant."""
+        return self._candidates(logits, tokens, self._allowed(tokens))
+
+    def _candidates(
+        self, logits: Logits, tokens: Sequence[int], allowed: Mask | None
+    ) -> tuple[Ids, Scores]:
         sampling = self._sampling
-        allowed = self._allowed(tokens)
         targets = [penalty.targets(tokens) for penalty in self._penalties]
         ids, true = self._contenders(logits, len(tokens), list(set().union(*targets)), allowed)
+        scores = self._penalized(ids, true, targets)
+        if allowed is not None:
+            kept = allowed[ids].nonzero()[0]
+            ids, scores = ids[kept], scores[kept]
+        if sampling.greedy:
+            return ids, scores
+        if 0 < sampling.top_k < len(ids):
+            kept = at_least_the_best(scores, scores, sampling.top_k)
+            ids, scores = ids[kept], scores[kept]
+        scores = (scores - scores[scores.argmax()]) / sampling.temperature
+        for rule in self._filters:
+            kept = rule.keep(scores).nonzero()[0]
+            ids, scores = ids[kept], scores[kept]
+        return ids, scores
+
+    def _from_nucleus(
+        self, logits: Logits, tokens: Sequence[int], allowed: Mask | None, error_margin: float
+    ) -> tuple[int, float] | None:
+        """As `decide`, without the whole head. None where a shortlist cannot be sure."""
+        if not (size := logits.shortlist_size(_NOISY_BEST)):
+            return None
+        targets = [penalty.targets(tokens) for penalty in self._penalties]
+        nucleus = Nucleus(logits.estimate(), allowed, self._sampling, self._key(len(tokens)))
+        ids = nucleus.shortlist(size, list(set().union(*targets)))
+        true = logits.of(ids)
+        return nucleus.draw(ids, true, self._penalized(ids, true, targets), error_margin)
+
+    def _penalized(self, ids: Ids, true: Floats, targets: Sequence[Sequence[int]]) -> Scores:
         scores = true.astype(np.float64)
         if not len(ids) or math.isnan(scores[scores.argmax()]):
             raise FloatingPointError("the model's scores are not numbers")
@@ -70,19 +119,7 @@ class Sampler:
             at = ids.searchsorted(its_targets)
             adjusted = penalty.adjust(scores[at], its_targets)
             scores[at] = np.minimum(np.maximum(adjusted, -_LARGEST), _LARGEST)
-        if allowed is not None:
-            kept = allowed[ids].nonzero()[0]
-            ids, scores = ids[kept], scores[kept]
-        if sampling.greedy:
-            return ids, scores
-        if 0 < sampling.top_k < len(ids):
-            kept = _at_least_the_best(scores, scores, sampling.top_k)
-            ids, scores = ids[kept], scores[kept]
-        scores = (scores - scores[scores.argmax()]) / sampling.temperature
-        for rule in self._filters:
-            kept = rule.keep(scores).nonzero()[0]
-            ids, scores = ids[kept], scores[kept]
-        return ids, scores
+        return scores
 
     def _allowed(self, tokens: Sequence[int]) -> Mask | None:
         """What the bans leave. One that would leave nothing gives way to those before it."""
@@ -111,7 +148,7 @@ class Sampler:
             order = ids.argsort()
             return ids[order], np.concatenate([true, logits.of(ids[len(true) :])])[order]
         estimate = logits.estimate()
-        ranks = estimate if best else self._noisy(estimate, position, np.arange(len(estimate)))
+        ranks = estimate if best else self._noisy(estimate, position)
         # A penalty multiplies an estimate's error too, so every penalized token is listed besides.
         if penalized:
             ranks = ranks.copy()
@@ -135,35 +172,23 @@ class Sampler:
         pool = allowed.nonzero()[0]
         if len(pool) > size:
             estimate = logits.estimate()[pool]
-            ranks = estimate if best else self._noisy(estimate, position, pool)
+            ranks = estimate if best else self._noisy(logits.estimate(), position)[pool]
             while size < len(pool):
                 top = top_ids(ranks, size)
                 true = logits.of(pool[top])
                 errors = true - estimate[top]
                 if not best:
-                    errors = errors.astype(np.float64) / self._sampling.temperature
+                    errors = errors / max(self._sampling.temperature, 1)
                 if not len(top) or _holds_the_best(ranks[top], errors, best or 1):
                     return pool[top], true
                 size *= _WIDENING
         return pool, logits.of(pool)
 
-    def _noisy(self, estimate: Floats, position: int, ids: Ids) -> NDArray[Any]:
-        ranks: Scores = (estimate - estimate.max()).astype(np.float64) / self._sampling.temperature
-        ranks += self._noise(position, ids)
-        return ranks
+    def _noisy(self, estimate: Floats, position: int) -> Floats:
+        return load_scans().noisy(estimate, self._key(position), self._sampling.temperature)
 
-    def _noise(self, position: int, ids: Ids) -> Scores:
-        return gumbel(self._seed, self._sequence, position, ids)
-
-
-def top_ids(scores: NDArray[Any], count: int) -> Ids:
-    """The ids of the `count` highest scores and perhaps a few more, in the order of the ids."""
-    groups = max(1024, 8 * count)
-    # The count-th largest of the groups' maxima is a safe floor, and far cheaper than a partition.
-    peaks = scores
-    if len(scores) > 2 * groups:
-        peaks = scores[: len(scores) // groups * groups].reshape(-1, groups).max(axis=0)
-    return _at_least_the_best(scores, peaks, min(count, len(peaks)))
+    def _key(self, position: int) -> int:
+        return noise_key(self._seed, self._sequence, position)
 
 
 def scored_token(token: int, logits: Logits, alternatives: int) -> Token:
@@ -174,14 +199,6 @@ def scored_token(token: int, logits: Logits, alternatives: int) -> Token:
     ids = top_ids(scores, max(alternatives, 1))
     best = ids[np.argsort(-scores[ids], kind="stable")[:alternatives]]
     return Token(token, float(scores[token]), tuple((int(i), float(scores[i])) for i in best))
-
-
-def _at_least_the_best(scores: NDArray[Any], among: NDArray[Any], count: int) -> Ids:
-    """Where `scores` reach the `count`-th highest of `among`."""
-    ordered = among.copy()
-    ordered.partition(-count)
-    ids: Ids = (scores >= ordered[-count]).nonzero()[0]
-    return ids
 
 
 def _holds_the_best(estimates: NDArray[Any], errors: NDArray[Any], best: int) -> bool:

@@ -15,7 +15,7 @@ SHORTEST_PREFIX = 16
 class Slots:
     def __init__(self, runner: Runner, precision: Precision) -> None:
         self._runner = runner
-        self._precision = precision
+        self._order_matters = precision == "fast" and not runner.batch_invariant
         # What each free slot still holds, the longest unused first.
         self._free = {slot: np.empty(0, np.intp) for slot in range(runner.slots)}
 
@@ -55,8 +55,8 @@ class Slots:
     def _sources(
         self, sequence: Continuation, running: Iterable[Continuation]
     ) -> Iterator[tuple[int, Ids]]:
-        if self._precision == "fast" and sequence.request.sampling.seed is not None:
-            # 8-bit rounding magnifies any change in the order of sums, and a seed must give the
+        if self._order_matters and sequence.request.sampling.seed is not None:
+            # Half precision magnifies any change in the order of sums, and a seed must give the
             # same text each time. So it reuses only what its own request computed.
             running = [other for other in running if other.request is sequence.request]
         else:

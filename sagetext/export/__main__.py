@@ -44,7 +44,14 @@ def _check_fits(plan: Plan, files: ModelFiles, precision: str, *, torch: bool) -
     if plan["split_precision"]:
         check_fits_split(files.parameters, plan["split_precision"], instance)
     else:
-        check_fits(files.parameters, precision, instance, plan["serverless_memory"], torch=torch)
+        check_fits(
+            files.parameters,
+            precision,
+            instance,
+            plan["serverless_memory"],
+            torch=torch,
+            sixteen_bit=files.sixteen_bit,
+        )
 
 
 def _link_weights(files: ModelFiles, out: Path) -> None:

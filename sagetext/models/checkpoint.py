@@ -17,7 +17,7 @@ from sagetext.models.tensors import StoredTensor, contiguous_strides
 # What DataParallel and torch.compile put before every key.
 WRAPPER_PREFIX = r"^(?:module\.|_orig_mod\.)+"
 
-_PREFIX = re.compile(rf"(?:{WRAPPER_PREFIX})?(?:transformer\.|model\.)?")
+_PREFIX = re.compile(rf"(?:{WRAPPER_PREFIX})?(?:transformer\.|model\.|gpt_neox\.)?")
 # Attention masks, which older versions of transformers saved, and ConvAI's second head.
 _UNUSED = re.compile(
     r"\.(attn|attention)\.(masked_)?bias$|\.rotary_emb\.inv_freq$|^multiple_choice_head\."
@@ -65,7 +65,8 @@ def read_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
 
 
 def bare_name(name: str) -> str:
-    return _PREFIX.sub("", name, count=1)
+    """GPT-NeoX's head has had two names."""
+    return re.sub(r"^embed_out\.", "lm_head.", _PREFIX.sub("", name, count=1))
 
 
 def token_embedding(tensors: Mapping[str, StoredTensor]) -> StoredTensor | None:

@@ -5,15 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from sagetext.contract.errors import SagetextError
-from sagetext.models.families import FAMILIES
+from sagetext.models.families import FAMILIES, OLDEST_FAMILIES
 from sagetext.models.layout import CONFIG, read_json
 
 _CLASSIFIER = "ForSequenceClassification"
 _OTHER_HEADS = ("ForMaskedLM", "ForTokenClassification", "ForQuestionAnswering", "EncoderModel")
 _TUNED_SIZES = ("n_positions", "max_position_embeddings", "window_size")
 # For these, null means that the size follows from the others.
-_OPTIONAL_SIZES = ("n_inner", "intermediate_size", "head_dim", "num_key_value_heads")
-_EPSILONS = ("layer_norm_epsilon", "rms_norm_eps")
+_OPTIONAL_SIZES = (
+    "n_inner",
+    "intermediate_size",
+    "head_dim",
+    "num_key_value_heads",
+    "sliding_window",
+)
+_EPSILONS = ("layer_norm_epsilon", "rms_norm_eps", "layer_norm_eps")
 _DIALOGUE_MINIMUMS = {
     "max_length": 1,
     **dict.fromkeys(("min_length", "max_history", "temperature", "top_k", "top_p"), 0),
@@ -39,7 +45,7 @@ def read_config(folder: Path, *, generates: bool) -> dict[str, Any]:
         )
     # Other types may keep an auto_map from before transformers supported them. These were always
     # supported, so here an auto_map means that the model has custom code.
-    if config["model_type"] in FAMILIES and "AutoModel" in str(config.get("auto_map")):
+    if config["model_type"] in OLDEST_FAMILIES and "AutoModel" in str(config.get("auto_map")):
         raise own_code_error(folder)
     _check_sizes(path, config)
     _check_task(folder, config, generates)

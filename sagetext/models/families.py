@@ -1,7 +1,7 @@
-"""Which models the tuned onnxruntime path implements. The torch runner takes the rest."""
+"""Which models the tuned runner implements. The torch runner takes the rest."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 Config = Mapping[str, Any]
@@ -17,14 +17,22 @@ class Family:
     tied_by_default: bool
     # The values implemented, for each option that is not implemented in full. Every default is.
     options: Mapping[str, tuple[Any, ...]]
-    # What onnxruntime's attention kernel needs a head's size to be a multiple of.
-    head_multiple: int = 8
 
     def tied(self, config: Config) -> bool:
         return bool(config.get("tie_word_embeddings", self.tied_by_default))
 
 
 _ACTIVATIONS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu", "relu", "silu", "swish")
+_ROTARY = {"hidden_act": _ACTIVATIONS, "rope_type": ("default", "linear", "llama3")}
+_WHOLE_ROTARY = {**_ROTARY, "partial_rotary_factor": (1.0, None)}
+_LLAMA = Family(
+    layers="num_hidden_layers",
+    width="hidden_size",
+    heads="num_attention_heads",
+    embedding="embed_tokens.weight",
+    tied_by_default=False,
+    options={**_WHOLE_ROTARY, "rope_interleaved": (False, None)},
+)
 
 FAMILIES = {
     "gpt2": Family(
@@ -47,21 +55,30 @@ FAMILIES = {
         tied_by_default=True,
         options={"activation_function": _ACTIVATIONS},
     ),
-    "llama": Family(
-        layers="num_hidden_layers",
-        width="hidden_size",
-        heads="num_attention_heads",
-        embedding="embed_tokens.weight",
-        tied_by_default=False,
+    "gpt_neox": replace(_LLAMA, embedding="embed_in.weight", options=_ROTARY),
+    "llama": _LLAMA,
+    # transformers reads a Mistral that has `layer_types` as a Ministral.
+    "mistral": replace(_LLAMA, options={**_WHOLE_ROTARY, "layer_types": ()}),
+    "phi3": replace(_LLAMA, options={**_ROTARY, "rope_type": ("default",)}),
+    "qwen2": _LLAMA,
+    "qwen3": _LLAMA,
+    "smollm3": replace(_LLAMA, tied_by_default=True),
+    "gemma3_text": replace(
+        _LLAMA,
+        tied_by_default=True,
         options={
-            "hidden_act": _ACTIVATIONS,
-            "rope_type": ("default", "linear", "llama3"),
-            "rope_interleaved": (False, None),
-            "partial_rotary_factor": (1.0, None),
+            **_WHOLE_ROTARY,
+            "hidden_activation": _ACTIVATIONS,
+            # With this older spelling of `rope_type`, transformers may not scale the positions.
+            "type": ("default",),
+            "attn_logit_softcapping": (None,),
+            "final_logit_softcapping": (None,),
+            "use_bidirectional_attention": (False, None),
         },
-        head_multiple=16,
     ),
 }
+# transformers has always had these, and their tokenizers are built here without it.
+OLDEST_FAMILIES = ("gpt2", "gpt_neo", "llama")
 
 
 def is_encoder_decoder(config: Config) -> bool:
@@ -73,26 +90,32 @@ def needs_torch(config: Config) -> bool:
 
 
 def why_torch(config: Config) -> str | None:
-    """What the tuned path does not implement in this model, or None where it runs it."""
+    """What the tuned runner does not implement in this model, or None where it runs it."""
     family = FAMILIES.get(config.get("model_type", ""))
     if family is None:
         return f"model_type = {config.get('model_type')!r}"
     if is_encoder_decoder(config):
         return "is_encoder_decoder = true"
-    options = _with_rope_options(config)
-    for option, implemented in family.options.items():
-        if option in options and options[option] not in implemented:
-            return f"{option} = {options[option]!r}"
-    width, heads = config.get(family.width), config.get(family.heads)
-    head_size = config.get("head_dim") or (width // heads if width and heads else 0)
-    if head_size % family.head_multiple:
-        return f"attention heads of size {head_size}"
+    options = rope_options(config)
+    # Gemma 3 has rotary options for each kind of layer.
+    by_kind = config.get("rope_parameters") or {}
+    nested = [
+        rope_options({"rope_parameters": each})
+        for each in by_kind.values()
+        if isinstance(each, dict)
+    ]
+    if nested and config["model_type"] != "gemma3_text":
+        return "rope_parameters for each kind of layer"
+    for given in (options, *nested):
+        for option, implemented in family.options.items():
+            if option in given and given[option] not in implemented:
+                return f"{option} = {given[option]!r}"
     return None
 
 
-def _with_rope_options(config: Config) -> dict[str, Any]:
-    """transformers has spelled the rotary options in three ways."""
+def rope_options(config: Config) -> dict[str, Any]:
+    """The config with its rotary options, which transformers has spelled in three ways, on top."""
     rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
     if "type" in rope:
         rope.setdefault("rope_type", rope["type"])
-    return {**config, **rope}
+    return {**config, **{name: value for name, value in rope.items() if value is not None}}

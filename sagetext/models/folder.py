@@ -28,6 +28,8 @@ class ModelFiles:
     # The rest of what serving needs. All files lie directly in `folder`.
     other_files: tuple[Path, ...]
     parameters: int
+    # Whether nearly all of them were saved in 16 bits.
+    sixteen_bit: bool
     # One of simpletransformers' ConvAI models.
     dialogue: bool
     # Where `folder` is the result of a merge, what was merged.
@@ -55,13 +57,17 @@ def check_folder(path: Path, task: str = GENERATION) -> ModelFiles:
         layout.read_json(folder / name)
     if dialogue := _check_tokenizer(folder, config, tensors, task):
         read_dialogue_arguments(folder)
+    # Tied weights are one tensor under two names.
+    distinct = set(tensors.values())
+    parameters = sum(tensor.size for tensor in distinct)
+    narrow = sum(tensor.size for tensor in distinct if tensor.dtype in ("bfloat16", "float16"))
     return ModelFiles(
         folder=folder,
         config=config,
         weights=weights,
         other_files=tuple(file for file in small if file.is_file()),
-        # Tied weights are one tensor under two names.
-        parameters=sum(tensor.size for tensor in set(tensors.values())),
+        parameters=parameters,
+        sixteen_bit=narrow > 0.99 * parameters,
         dialogue=dialogue,
     )
 

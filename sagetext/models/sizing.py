@@ -8,9 +8,10 @@ from sagetext.contract.errors import SagetextError
 MAX_SERVERLESS_MIB = 6144
 
 _GIB = 1 << 30
-# Bytes for each parameter. The tuned `exact` holds an 8-bit draft beside the fp32 weights, and
-# `fast` keeps the embeddings in fp32. The torch runner halves its weights only on a GPU.
+# Bytes for each parameter. The tuned `exact` holds an 8-bit draft beside the saved weights, and
+# `fast` keeps the embeddings as they were saved. The torch runner halves its weights only on a GPU.
 _TUNED = {"exact": 5.3, "fast": 2.0}
+_TUNED_16_BIT = {"exact": 3.3, "fast": 1.6}
 _TORCH_ON_CPU = 4.0
 _TORCH_ON_GPU = {"exact": 4.0, "fast": 2.0}
 # The cache for one request of full length, as a share of the weights in the same type.
@@ -25,11 +26,14 @@ _CPU_TYPES = ("m5.large", "r5.large", *(f"r5.{n}xlarge" for n in ("", 2, 4, 12, 
 _GPU_TYPES = ("g4dn.xlarge", "g5.2xlarge", "g6e.2xlarge", "p4de.24xlarge")
 
 
-def needed_gib(parameters: int, precision: str, *, gpu: bool, torch: bool = False) -> float:
+def needed_gib(
+    parameters: int, precision: str, *, gpu: bool, torch: bool = False, sixteen_bit: bool = False
+) -> float:
     if gpu:
         each = _TORCH_ON_GPU[precision] * (1 + _CACHE_SHARE)
     else:
-        each = (_TORCH_ON_CPU if torch else _TUNED[precision]) + _TORCH_ON_CPU * _CACHE_SHARE
+        tuned = (_TUNED_16_BIT if sixteen_bit else _TUNED)[precision]
+        each = (_TORCH_ON_CPU if torch else tuned) + _TORCH_ON_CPU * _CACHE_SHARE
     return (parameters * each / _GIB + _PROCESS_GIB) / _USABLE_SHARE
 
 
@@ -40,13 +44,14 @@ def check_fits(
     serverless_memory: int | None = None,
     *,
     torch: bool = False,
+    sixteen_bit: bool = False,
 ) -> None:
     """`serverless_memory` is in MiB, and `torch` is `needs_torch` of the model's config.
 
     An instance whose memory we do not know is let through.
     """
     gpu = instance.gpus > 0
-    needed = needed_gib(parameters, precision, gpu=gpu, torch=torch)
+    needed = needed_gib(parameters, precision, gpu=gpu, torch=torch, sixteen_bit=sixteen_bit)
     available = (
         (serverless_memory or MAX_SERVERLESS_MIB) / 1024
         if instance.serverless

@@ -14,7 +14,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 
 from sagetext.contract.errors import SagetextError
 from sagetext.models.auto_tokenizer import build_with_transformers
-from sagetext.models.families import FAMILIES
+from sagetext.models.families import OLDEST_FAMILIES
 from sagetext.models.layout import CONFIG, VOCABULARY_NAMES, read_json, read_text
 
 DIALOGUE_TOKENS = ("<bos>", "<eos>", "<pad>", "<speaker1>", "<speaker2>")
@@ -43,7 +43,7 @@ def needs_transformers(folder: Path) -> bool:
     named = tokenizer_class(folder)
     if model_type == "llama" and named in ("LlamaTokenizer", None):
         return False
-    return model_type not in FAMILIES or named not in _PORTED_CLASSES
+    return model_type not in OLDEST_FAMILIES or named not in _PORTED_CLASSES
 
 
 def tokenizer_class(folder: Path) -> str | None:
@@ -128,7 +128,7 @@ def _model_type(folder: Path) -> str:
 def _from_slow_files(folder: Path, settings: dict[str, Any]) -> Tokenizer:
     # The torch runner's models have transformers, which reads these files for BART and others.
     readable = tokenizer_class(folder) == "GPT2Tokenizer" or (
-        _model_type(folder) not in FAMILIES and (folder / "merges.txt").is_file()
+        _model_type(folder) not in OLDEST_FAMILIES and (folder / "merges.txt").is_file()
     )
     if not (folder / "vocab.json").is_file() or not readable:
         raise SagetextError(

@@ -66,7 +66,7 @@ def test_the_servers_own_libraries_are_left_alone():
     def names(packages):
         return {pin.partition("==")[0] for pin in packages.requirements}
 
-    assert "onnxruntime" in names(Packages())
+    assert "llvmlite" in names(Packages())
     assert not names(Packages()) & {"numpy", "torch", "transformers"}
     assert names(Packages(transformers=True)) & {"transformers", "torch", "sympy"} == {
         "transformers"

@@ -8,7 +8,7 @@ from sagetext.cli import COMMANDS, build_app
 from sagetext.contract.errors import SagetextError
 from sagetext.host import extras
 
-SLOW_IMPORTS = {"aws_cdk", "boto3", "httpx", "numpy", "onnxruntime", "pydantic", "rich", "torch"}
+SLOW_IMPORTS = {"aws_cdk", "boto3", "httpx", "numpy", "llvmlite", "pydantic", "rich", "torch"}
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -1,19 +1,29 @@
 """Every option of the tuned families is implemented, or else sends the model to torch."""
 
+import copy
 import dataclasses
 import json
 from contextlib import closing
 
 import pytest
+import torch
 import transformers
 
 from sagetext.contract.errors import SagetextError
 from sagetext.engine.engine import Engine
 from sagetext.engine.prepare import prepare_model
 from sagetext.engine.requests import EngineOptions
+from sagetext.engine.tuned.families.gemma3_text import Gemma3
+from sagetext.engine.tuned.families.llama import Llama
+from sagetext.engine.tuned.families.mistral import Mistral
+from sagetext.engine.tuned.families.phi3 import Phi3
+from sagetext.engine.tuned.families.qwen2 import Qwen2
+from sagetext.engine.tuned.families.qwen3 import Qwen3
+from sagetext.engine.tuned.families.smollm3 import SmolLM3
 from sagetext.engine.tuned.runner import TunedRunner
 from sagetext.models.families import FAMILIES
 from sagetext.models.folder import check_folder
+from sagetext.models.tokenizer import read_tokenizer
 from tests.engine.calls import ask, assert_greedy, ids_of, together
 from tests.engine.test_torch_runner import SLOTS, check_random_schedule
 from tests.fixtures.models import edit_json, make_small, small_model
@@ -27,6 +37,17 @@ LLAMA3 = {
     "original_max_position_embeddings": 32,
 }
 LINEAR = {"rope_type": "linear", "rope_theta": 100.0, "factor": 3.0}
+PLAIN = {"rope_type": "default", "rope_theta": 50.0}
+HALF = {"partial_rotary_factor": 0.5}
+BY_KIND = {"full_attention": LINEAR, "sliding_attention": PLAIN}
+WINDOWED = {"use_sliding_window": True, "sliding_window": 5}
+SLIDING_FIRST = ["sliding_attention", "full_attention"]
+OTHERWISE = {
+    "num_key_value_heads": 1,
+    "rms_norm_eps": 0.1,
+    "tie_word_embeddings": True,
+    "rope_parameters": LINEAR,
+}
 VARIANTS = [
     *((family, {}) for family in FAMILIES),
     ("gpt2", {"scale_attn_weights": False, "n_inner": 80, "layer_norm_epsilon": 0.1}),
@@ -43,16 +64,45 @@ VARIANTS = [
     ("llama", {"num_key_value_heads": 1, "hidden_act": "gelu", "tie_word_embeddings": True}),
     ("llama", {"rope_parameters": LLAMA3, "pretraining_tp": 2}),
     ("llama", {"rope_parameters": LINEAR}),
+    ("gpt_neo", {"hidden_size": 48}),
+    ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "layer_norm_eps": 0.1}),
+    ("gpt_neox", {"rope_parameters": LINEAR | HALF, "tie_word_embeddings": True}),
+    ("mistral", {"sliding_window": None, "head_dim": 40, **OTHERWISE}),
+    (
+        "phi3",
+        {
+            "sliding_window": 5,
+            "original_max_position_embeddings": 256,
+            **OTHERWISE,
+            "rope_parameters": PLAIN | HALF,
+        },
+    ),
+    ("qwen2", {**WINDOWED, "max_window_layers": 1, **OTHERWISE}),
+    ("qwen2", {**WINDOWED, "layer_types": SLIDING_FIRST}),
+    ("qwen3", {**WINDOWED, "max_window_layers": 1, "attention_bias": True, **OTHERWISE}),
+    ("qwen3", {**WINDOWED, "layer_types": SLIDING_FIRST, "head_dim": 40}),
+    ("smollm3", {**WINDOWED, "no_rope_layers": [0, 1], "attention_bias": True, "mlp_bias": True}),
+    (
+        "smollm3",
+        {**WINDOWED, "layer_types": SLIDING_FIRST, "no_rope_layer_interval": 1, **OTHERWISE},
+    ),
+    (
+        "gemma3_text",
+        {"query_pre_attn_scalar": 9, "sliding_window": 3, "attention_bias": True, "head_dim": 40},
+    ),
+    ("gemma3_text", {**OTHERWISE, "layer_types": SLIDING_FIRST, "rope_parameters": BY_KIND}),
 ]
 SIZES = {"vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"}
 # For training, for other heads, or read by the scheduler.
-INERT = ("drop", "summary_", "initializer_range", "use_cache", "_token_id")
+INERT = ("drop", "summary_", "initializer_range", "use_cache", "_token_id", "is_decoder")
 
 
 def prepared(tmp_path, family, model, **edits):
     folder = make_small(tmp_path / "model", family, model=model)
+    # transformers reads only this file for some families.
+    read_tokenizer(folder).save(str(folder / "tokenizer.json"))
     edit_json(folder / "config.json", **edits)
-    return prepare_model(check_folder(folder), tmp_path / "out", precision="exact", runner="onnx")
+    return prepare_model(check_folder(folder), tmp_path / "out", precision="exact", runner="tuned")
 
 
 def check_logits(prepared_model, model, **more):
@@ -88,6 +138,56 @@ def test_the_older_spelling_of_rotary_options(tmp_path):
     check_logits(prepared(tmp_path, "llama", model, rope_parameters=None, **older), model)
 
 
+@pytest.mark.parametrize(
+    ("family", "current", "older"),
+    [
+        ("gpt_neox", PLAIN | HALF, {"rotary_emb_base": 50, "rotary_pct": 0.5}),
+        ("phi3", PLAIN | HALF, {"rope_theta": 50.0, **HALF}),
+        (
+            "gemma3_text",
+            BY_KIND,
+            {
+                "rope_theta": 100.0,
+                "rope_scaling": {"rope_type": "linear", "factor": 3.0},
+                "rope_local_base_freq": 50.0,
+                "layer_types": None,
+                "sliding_window_pattern": 2,
+            },
+        ),
+    ],
+)
+def test_the_older_spellings_of_other_families(tmp_path, family, current, older):
+    model = small_model(family, rope_parameters=copy.deepcopy(current))
+    check_logits(prepared(tmp_path, family, model, rope_parameters=None, **older), model)
+
+
+@pytest.mark.parametrize("family", [Llama, Mistral, Phi3, Qwen2, Qwen3, SmolLM3, Gemma3])
+def test_what_a_config_leaves_out_is_what_transformers_assumes(family):
+    config = transformers.CONFIG_MAPPING[family.__module__.rpartition(".")[2]]
+    theirs = {field.name: field.default for field in dataclasses.fields(config)}
+    if family is not Gemma3:
+        theirs["rope_theta"] = config().rope_parameters["rope_theta"]
+    shared = theirs.keys() & family.defaults.keys()
+    assert len(shared) > 7
+    assert {key: family.defaults[key] for key in shared} == {key: theirs[key] for key in shared}
+    for key in ("num_key_value_heads", "head_dim"):
+        assert family.defaults.get(key) == theirs.get(key)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_weights_stay_in_16_bits_and_lose_nothing(tmp_path, dtype):
+    model = small_model("llama")
+    full = prepared(tmp_path / "full", "llama", model)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    half = prepared(tmp_path / "half", "llama", model)
+    assert check_folder(tmp_path / "half/model").sixteen_bit
+    assert not check_folder(tmp_path / "full/model").sixteen_bit
+    for name in ("float.data", "embeddings.npy", "head.npy"):
+        assert (half.folder / name).stat().st_size < 0.52 * (full.folder / name).stat().st_size
+    check_logits(half, model.float())
+
+
 def test_speaker_embeddings_are_added(tmp_path):
     model = small_model()
     check_logits(prepared(tmp_path, "gpt2", model), model, typed=True)
@@ -110,7 +210,7 @@ def test_the_last_position_works_beside_a_longer_piece(tmp_path, family):
     ("family", "options", "named"),
     [
         ("gpt2", {"activation_function": "mish"}, "activation_function = 'mish'"),
-        ("gpt_neo", {"hidden_size": 48}, "heads of size 12"),
+        ("gemma3_text", {"final_logit_softcapping": 3.0}, "final_logit_softcapping = 3.0"),
         ("llama", {"rope_parameters": LINEAR | {"rope_type": "yarn"}}, "rope_type = 'yarn'"),
     ],
 )

@@ -38,15 +38,15 @@ def model():
 def engines(model, tmp_path_factory):
     folder = make_small(tmp_path_factory.mktemp("grammar"), model=model)
     with (
-        closing(load_engine(folder, "onnx")) as tuned,
+        closing(load_engine(folder, "tuned")) as tuned,
         closing(load_engine(folder, "torch")) as other,
     ):
-        yield {"onnx": tuned, "torch": other}
+        yield {"tuned": tuned, "torch": other}
 
 
 @pytest.fixture
 def engine(engines):
-    return engines["onnx"]
+    return engines["tuned"]
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +83,7 @@ def test_replies_fit_their_schemas_or_say_that_they_were_cut(engine):
     assert counts["valid"] > counts["length"]
 
 
-@pytest.mark.parametrize("runner", ["onnx", "torch"])
+@pytest.mark.parametrize("runner", ["tuned", "torch"])
 @pytest.mark.parametrize(
     ("constraint", "pattern"),
     [
@@ -122,7 +122,7 @@ def test_a_seed_gives_one_text_alone_in_a_batch_streamed_and_on_either_runner(en
 
     # The torch runner has neither a shortlist nor speculative decoding.
     expected = together(engines["torch"], requests(engines["torch"]))
-    tuned = engines["onnx"]
+    tuned = engines["tuned"]
     before = tuned.stats()
     assert [ids_of(tuned.generate(request)[0]) for request in requests(tuned)] == expected
     assert together(tuned, requests(tuned)) == expected

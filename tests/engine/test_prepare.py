@@ -66,7 +66,7 @@ def test_two_at_once_do_the_work_once(small_folder, empty_cache):
 def test_a_killed_run_leaves_nothing_that_the_next_one_trusts(small_folder, empty_cache):
     killed = subprocess.run([sys.executable, "-c", DIES_HALFWAY, small_folder], timeout=PATIENCE)
     assert killed.returncode == 9
-    assert list(empty_cache.rglob("float.onnx")), "it must have died in mid-work"
+    assert list(empty_cache.rglob("float.data")), "it must have died in mid-work"
     folder = prepare_cached(check_folder(small_folder), precision="exact").folder
     assert [path for path in folder.parent.iterdir() if path.is_dir()] == [folder]
     assert_serves(folder, small_folder)
@@ -114,7 +114,7 @@ def test_an_old_or_damaged_folder_says_to_prepare_again(prepared, damage, words)
 
 
 def test_a_damaged_drafter_costs_speed_alone(prepared, small_folder, caplog):
-    (prepared / "int8.onnx").write_bytes(b"damaged")
+    (prepared / "int8.data").write_bytes(b"damaged")
     seal(prepared)
     assert_serves(prepared, small_folder)
     assert caplog.text.count("The draft model failed") == 1

@@ -20,7 +20,7 @@ def model():
     return small_model()
 
 
-@pytest.fixture(scope="module", params=["onnx", "torch"])
+@pytest.fixture(scope="module", params=["tuned", "torch"])
 def engine(request, model, tmp_path_factory):
     folder = make_small(tmp_path_factory.mktemp("rules"), model=model)
     with closing(load_engine(folder, request.param)) as engine:
@@ -59,7 +59,7 @@ def test_a_forced_end_overrides_the_least_length_and_says_that_the_text_was_cut(
     assert (ids_of(completion)[2], completion.finish_reason) == (SMALL_END, "length")
 
 
-@pytest.mark.parametrize("runner", ["onnx", "torch"])
+@pytest.mark.parametrize("runner", ["tuned", "torch"])
 def test_an_id_that_has_no_token_is_never_chosen(tmp_path, runner):
     padded = small_model(vocab_size=SMALL_END + 25)
     with torch.no_grad():

@@ -10,10 +10,12 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sagetext.engine.noise import gumbel
 from sagetext.engine.requests import Sampling
 from sagetext.engine.rules.base import RuleContext
 from sagetext.engine.runner import WholeLogits
-from sagetext.engine.sampler import Sampler, top_ids
+from sagetext.engine.sampler import Sampler
+from sagetext.engine.vocabulary_scans import load_scans, top_ids
 from tests.engine.calls import Unlisted
 
 VOCABULARY = 3000
@@ -37,7 +39,7 @@ rules = st.builds(
 
 @dataclass
 class Estimated:
-    """As the tuned path's: estimates that are a little off, and true scores on demand."""
+    """As the tuned runner's: estimates that are a little off, and true scores on demand."""
 
     scores: np.ndarray
 
@@ -104,6 +106,54 @@ def test_the_distribution_is_transformers_and_a_shortlist_draws_the_same(samplin
     drawn = sampler.choose(Unlisted(scores), tokens)
     assert sampler.choose(Estimated(scores), tokens) == drawn
     assert sampler.choose(WholeLogits(scores), tokens) == drawn
+
+
+@dataclass
+class Counted(Estimated):
+    """Its estimates are as rough as a 4-bit head's."""
+
+    wholes: int = 0
+
+    def whole(self):
+        self.wholes += 1
+        return self.scores
+
+    def estimate(self):
+        error = np.random.default_rng(0).normal(0, 0.1, len(self.scores))
+        return (self.scores + error).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("changes", "most_wholes"),
+    [
+        ({}, 0.2),
+        ({"top_p": 0.5}, 0.5),
+        ({"temperature": 1.6, "repetition_penalty": 1.3, "logit_bias": {5: 9.0}}, 0.2),
+        ({"suppress_tokens": tuple(range(2990))}, 0.05),
+        ({"top_p": 0}, 1),
+        ({"temperature": 1e-30}, 1),
+        ({"temperature": 1e30}, 1),
+    ],
+    ids=lambda given: str(given)[:30],
+)
+def test_top_p_alone_draws_the_same_token_and_seldom_needs_every_score(changes, most_wholes):
+    wholes, draws = 0, 300
+    for seed in range(draws):
+        scores, tokens = situation(seed)
+        sampler = sampler_for(
+            Sampling(**{"top_k": 0, "top_p": 0.95, "seed": seed} | changes), shortest=4
+        )
+        logits = Counted(scores)
+        assert sampler.choose(logits, tokens) == sampler.choose(Unlisted(scores), tokens)
+        wholes += logits.wholes
+    assert wholes <= most_wholes * draws
+
+
+def test_the_compiled_noise_is_close_to_the_exact_noise():
+    for key in (0, 2**63 + 5, 2**64 - 1):
+        exact = gumbel(key, np.arange(200_003))
+        compiled = load_scans().noisy(np.zeros(len(exact), np.float32), key, 1)
+        np.testing.assert_allclose(compiled, exact, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("varied", ["seed", "position", "sibling"])

@@ -12,7 +12,6 @@ from sagetext.engine.grammar import Constraint
 from sagetext.engine.prompt_lookup import PromptLookup, longest_match
 from sagetext.engine.requests import EngineOptions
 from sagetext.engine.speculation import MOST_DRAFTS, Speculator, best_length
-from sagetext.engine.tuned.layout import PADDING
 from tests.engine.calls import Caller, Unlisted, ask, ids_of, together
 
 VOCABULARY = 1000
@@ -66,7 +65,6 @@ def test_a_good_drafter_does_most_of_the_work_and_never_overruns(engine_over):
         assert ids_of(engine.generate(ask(engine, [0], 100))[0]) == list(range(1, 101))
     assert len(runner.steps) <= 8
     assert sum(rows for (rows,) in runner.steps) == 100
-    assert MOST_DRAFTS < PADDING, "or a sequence's drafts would need a pass of their own"
 
 
 @pytest.mark.parametrize(

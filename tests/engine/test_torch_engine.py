@@ -19,8 +19,8 @@ pytestmark = pytest.mark.usefixtures("one_torch_thread")
 OPTIONS = EngineOptions(threads=1, max_batch_size=4)
 
 
-def prepared(folder, out, **options):
-    return prepare_model(check_folder(folder), out, precision="exact", **options)
+def prepared(folder, out):
+    return prepare_model(check_folder(folder), out, precision="exact", runner="torch")
 
 
 def make_mistral(folder):
@@ -57,7 +57,7 @@ def test_callers_share_steps_and_each_gets_what_transformers_gives(tmp_path, mon
 
 def test_a_gpu_type_with_no_gpu_fails_loudly(small_original, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    ready = prepared(small_original, tmp_path, runner="torch")
+    ready = prepared(small_original, tmp_path)
     with pytest.raises(SagetextError, match=r"calls for a GPU, but torch .* cannot use one"):
         Engine.load(ready.folder, EngineOptions(device="cuda"))
 

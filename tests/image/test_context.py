@@ -79,7 +79,8 @@ def test_the_image_pins_every_library_that_its_code_imports():
         "botocore",
         "mypy_boto3_s3",
     }
-    owners = packages_distributions()
+    # Many distributions share the namespace `google`.
+    owners = packages_distributions() | {"google": ["protobuf"]}
     needed = {owners[module][0].lower().replace("_", "-") for module in imported}
     assert needed <= pins(*(ROOT / "container").glob("requirements*.txt")).keys()
 
@@ -87,7 +88,7 @@ def test_the_image_pins_every_library_that_its_code_imports():
 def test_the_image_runs_the_versions_that_the_tests_run():
     image, tested = pins(*(ROOT / "container").glob("*.txt")), pins(ROOT / "constraints.txt")
     both = image.keys() & tested.keys()
-    assert "onnxruntime" in both
+    assert "llvmlite" in both
     assert {name: image[name] for name in both} == {name: tested[name] for name in both}
 
 

@@ -117,7 +117,7 @@ def test_preparing_shows_progress_and_sigterm_leaves_nothing_half_made(
         stderr=subprocess.PIPE,
         text=True,
     ) as local:
-        wait_for(lambda: any(tmp_path.rglob("*.data")), "the first file of the graph")
+        wait_for(lambda: any(tmp_path.rglob("*.data")), "the first file of the weights")
         local.terminate()
         log = local.communicate()[1]
     assert local.returncode == 130

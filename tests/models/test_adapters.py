@@ -64,7 +64,8 @@ CASES = {
     "trainable tokens": ("gpt2", ADDED | {"trainable_token_indices": [1000, 17]}),
     "trainable tokens, untied": ("llama", {"trainable_token_indices": {"embed_tokens": [17]}}),
     "a base in bf16 shards": ("bf16", {"target_modules": ATTENTION}),
-    "the torch runner's model": ("mistral", {"target_modules": ATTENTION}),
+    "the torch runner's model": ("gemma", {"target_modules": ATTENTION}),
+    "GPT-NeoX": ("gpt_neox", {"target_modules": ["query_key_value", "lm_head"]}),
     "T5": ("t5", {"target_modules": ["q", "wo"]}),
     "BART with added tokens": ("bart", ADDED | {"target_modules": ATTENTION}),
 }

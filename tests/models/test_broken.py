@@ -223,7 +223,7 @@ def test_a_3_gb_file_is_checked_without_reading_it(small_folder):
     with (small_folder / "model.safetensors").open("wb") as file:
         file.write(struct.pack("<Q", len(header)) + header)
         file.truncate(file.tell() + size)
-    write_json(small_folder / "config.json", {"model_type": "gpt_neox"})
+    write_json(small_folder / "config.json", {"model_type": "gptj"})
     tracemalloc.start()
     try:
         assert check_folder(small_folder).parameters == rows * width

@@ -15,7 +15,7 @@ from sagetext.contract.errors import SagetextError
 from sagetext.engine.engine import Engine
 from sagetext.engine.prepare import prepare_cached, prepare_model
 from sagetext.engine.prepared import MANIFEST, PreparedModel
-from sagetext.engine.requests import EngineOptions
+from sagetext.engine.requests import EngineOptions, Sampling
 from sagetext.host import code_digest
 from sagetext.host.atomic import write_atomically
 from sagetext.host.paths import PACKAGE
@@ -141,7 +141,7 @@ def test_the_working_folder_can_be_the_output(small_original, tmp_path, monkeypa
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")
     prepare_model(check_folder(small_original), Path(), precision="exact")
-    assert PreparedModel.open(Path()).runner == "onnx"
+    assert PreparedModel.open(Path()).runner == "tuned"
     assert not list(Path().glob(".*"))
 
 
@@ -182,13 +182,30 @@ def test_the_next_run_clears_what_a_killed_one_left_but_not_a_live_ones(tmp_path
     assert list(out.parent.rglob("*")) == [out, out / "whole"]
 
 
-@pytest.mark.parametrize("runner", ["onnx", "torch"])
-def test_a_folder_in_format_2_opens_and_answers_as_it_did(runner, tmp_path):
-    with tarfile.open(RELEASED / "prepared.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    assert json.loads((tmp_path / runner / MANIFEST).read_bytes())["format"] == 2
-    with closing(Engine.load(tmp_path / runner, EngineOptions(threads=1))) as engine:
-        for answer in json.loads((RELEASED / "answers.json").read_bytes())[runner]:
-            assert engine.tokenizer.encode(answer["prompt"]).ids == answer["prompt_ids"]
-            request = ask(engine, answer["prompt_ids"], len(answer["ids"]), ignore_eos=True)
-            assert ids_of(engine.generate(request)[0]) == answer["ids"]
+@pytest.mark.parametrize(
+    ("archive", "name"),
+    [
+        ("prepared", "onnx"),
+        ("prepared", "torch"),
+        ("llama", "llama-exact"),
+        ("llama", "llama-fast"),
+    ],
+)
+def test_a_folder_in_format_2_opens_and_answers_as_it_did(
+    archive, name, tmp_path, empty_cache, capsys
+):
+    with tarfile.open(RELEASED / f"{archive}.tar.xz") as packed:
+        packed.extractall(tmp_path, filter="data")
+    before = {path: path.read_bytes() for path in (tmp_path / name).iterdir()}
+    assert json.loads(before[tmp_path / name / MANIFEST])["format"] == 2
+    for _ in range(2):
+        with closing(Engine.load(tmp_path / name, EngineOptions(threads=1))) as engine:
+            for answer in json.loads((RELEASED / "answers.json").read_bytes())[name]:
+                assert engine.tokenizer.encode(answer["prompt"]).ids == answer["prompt_ids"]
+                sampling = Sampling(**answer.get("sampling", {"temperature": 0}))
+                request = ask(
+                    engine, answer["prompt_ids"], len(answer["ids"]), sampling, ignore_eos=True
+                )
+                assert ids_of(engine.generate(request)[0]) == answer["ids"]
+    assert capsys.readouterr().err.count("Converting") == (name != "torch")
+    assert {path: path.read_bytes() for path in (tmp_path / name).iterdir()} == before

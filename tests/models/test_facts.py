@@ -52,9 +52,16 @@ def test_a_remembered_digest_does_not_outlive_its_file(tmp_path, empty_cache, mo
     [
         ({"model_type": "gpt2"}, None),
         ({"model_type": "llama", "rope_scaling": {"rope_type": "llama3"}}, None),
-        ({"model_type": "mistral"}, "model_type = 'mistral'"),
+        ({"model_type": "mixtral"}, "model_type = 'mixtral'"),
         ({"model_type": "gpt2", "activation_function": "mish"}, "activation_function = 'mish'"),
-        ({"model_type": "gpt2", "n_embd": 48, "n_head": 4}, "attention heads of size 12"),
+        ({"model_type": "phi3", "rope_scaling": {"type": "longrope"}}, "rope_type = 'longrope'"),
+        (
+            {
+                "model_type": "gemma3_text",
+                "rope_parameters": {"full_attention": {"rope_type": "yarn"}},
+            },
+            "rope_type = 'yarn'",
+        ),
         ({"model_type": "llama", "rope_scaling": {"type": "dynamic"}}, "rope_type = 'dynamic'"),
         ({"model_type": "llama", "rope_parameters": {"rope_type": "yarn"}}, "rope_type = 'yarn'"),
     ],

@@ -31,7 +31,7 @@ from tests.fixtures.models import (
 
 PROMPT = "It was the best of times"
 TOKENS = 12
-both_runners = pytest.mark.parametrize("runner", ["onnx", "torch"])
+both_runners = pytest.mark.parametrize("runner", ["tuned", "torch"])
 pytestmark = pytest.mark.usefixtures("empty_cache", "one_torch_thread")
 
 
@@ -243,7 +243,7 @@ def test_real_gpt2_as_a_bin_in_a_read_only_folder(gpt2_folder, tmp_path):
         path.chmod(stat.S_IRUSR | stat.S_IXUSR)
 
     assert served(folder, tmp_path / "prepared", "torch", DOG_PROMPT, DOG_TOKENS).text == DOG
-    # The tuned path is built from these arrays alone.
+    # The tuned runner is built from these arrays alone.
     weights, clean = Weights(check_folder(folder)), Weights(check_folder(gpt2_folder))
     assert weights.keys() == clean.keys()
     assert all(np.array_equal(weights[name], clean[name]) for name in clean)

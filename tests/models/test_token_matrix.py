@@ -15,7 +15,7 @@ from tests.fixtures.models import edit_json, make_small, write_json
 pytestmark = pytest.mark.slow
 
 TEXTS = ("", " a b", "In 2023", "Steps:\n\n1. Mix", "a</s>b <s> a", "cafe\u0301  🦙 WE'LL\t")
-# Those of the tuned path, those for which transformers overrules the class, and a few others.
+# Those of the tuned runner, those for which transformers overrules the class, and a few others.
 MODEL_TYPES = (
     *FAMILIES,
     *("granite", "granitemoe", "gpt_bigcode", "qwen2", "phi3", "nemotron", "olmo2", "starcoder2"),

@@ -100,7 +100,7 @@ def test_sigterm_during_the_load_ends_it(gated):
 def test_sigterm_during_the_load_is_not_lost_in_a_finalizer(prepared_small):
     command = ["sagetext.server", "serve", "--host", "127.0.0.1", "--port", 0]
     variables = {"SAGETEXT_MODEL": prepared_small}
-    done = run_with_sigterm_in_a_finalizer("onnxruntime", *command, variables=variables)
+    done = run_with_sigterm_in_a_finalizer("llvmlite", *command, variables=variables)
     assert done.returncode == 0
     assert [json.loads(line)["event"] for line in done.stderr.splitlines()] == ["listening"]
 

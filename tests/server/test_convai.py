@@ -60,7 +60,7 @@ def transformers_reply(model, ids, types):
     return gpt2_tokenizer().decode(reply)
 
 
-@pytest.mark.parametrize("runner", ["onnx", "torch"])
+@pytest.mark.parametrize("runner", ["tuned", "torch"])
 def test_the_url_gives_the_reply_that_transformers_gives(
     tiny_folder, tmp_path, serve_engine, start_stack, request, runner
 ):

@@ -81,7 +81,7 @@ def test_the_base_install_is_light_and_tidy(install):
     installed = {
         one["name"] for one in json.loads(install.run("pip", "list", "--format=json").stdout)
     }
-    assert "onnxruntime" in installed
+    assert "llvmlite" in installed
     assert not installed & {"torch", "transformers", "sagemaker", "sagemaker-core"}
     (packages,) = install.home.glob("venv/lib/*/site-packages")
     assert not any((packages / name).exists() for name in ("stacks", "lambda", "tests", "app.py"))

@@ -13,15 +13,16 @@ from tests.fixtures.engine import prepared_folder
 from tests.fixtures.hub import (
     DISTILGPT2,
     GPT_NEO,
+    PYTHIA,
     SMOLLM,
     hub_folder,
 )
 
 
-@pytest.mark.parametrize("repository", [DISTILGPT2, GPT_NEO, SMOLLM])
+@pytest.mark.parametrize("repository", [DISTILGPT2, GPT_NEO, PYTHIA, SMOLLM])
 def test_the_other_models_alone_and_in_a_batch(repository):
     folder = prepared_folder(repository)
-    assert PreparedModel.open(folder).runner == "onnx"
+    assert PreparedModel.open(folder).runner == "tuned"
     model = load_reference(hub_folder(repository))
     with closing(Engine.load(folder, EngineOptions(spin=False))) as engine:
         # GPT-Neo's local layers see 256 positions.

@@ -65,7 +65,7 @@ def test_the_reference_layout_is_that_of_simpletransformers(tiny_folder, shared_
         assert list(prompt.type_ids) == case["token_type_ids"], case["name"]
 
 
-@pytest.mark.parametrize("runner", ["onnx", "torch"])
+@pytest.mark.parametrize("runner", ["tuned", "torch"])
 def test_a_convai_model_passes_the_built_in_dialogues(deploy, verify, small_convai, runner):
     report = verify(deploy(small_convai, runner), small_convai)
     dialogues = [case for case in report["cases"] if "dialogue" in case["place"]]

@@ -46,7 +46,7 @@ def fast_gpt2():
     engine.close()
 
 
-@pytest.mark.parametrize("runner", ["onnx", "torch"])
+@pytest.mark.parametrize("runner", ["tuned", "torch"])
 def test_the_right_model_passes_the_built_in_prompts(deploy, verify, small_original, runner):
     report = verify(deploy(small_original, runner), small_original)
     assert report["passed"]

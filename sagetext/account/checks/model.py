@@ -121,6 +121,7 @@ def _local(settings: Settings, source: ModelSource) -> Verdict:
             settings.instance,
             settings.serverless_memory,
             torch=needs_torch(files.config),
+            sixteen_bit=files.sixteen_bit,
         )
     return Result.OK, f"{source} holds a whole model of {files.parameters:,} parameters."
 

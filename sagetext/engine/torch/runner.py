@@ -50,6 +50,7 @@ class TorchRunner:
             most_slots=_MOST_SLOTS[device],
         )
         self.slots, self.context_length = capacity.slots, capacity.context_length
+        self.batch_invariant = False
         self.prefill_tokens = _PREFILL_TOKENS[device]
         self._way: Together | OneAtATime | EncoderDecoder = OneAtATime(forward)
         if encoder_decoder:

@@ -1,1 +1,1 @@
-"""The tuned path: graphs of our own over the kernels of onnxruntime, for CPUs."""
+"""The tuned runner: the model families that our own kernels run on a CPU."""

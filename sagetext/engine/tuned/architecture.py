@@ -1,8 +1,8 @@
-"""A decoder-only transformer, described so that one graph builder serves every family."""
+"""A decoder-only transformer, described so that one step serves every family."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from sagetext.contract.errors import SagetextError
 from sagetext.engine.runner import Floats
 
 Config = Mapping[str, Any]
+# A `Linear` as it was read, or the same weights packed for the kernels.
+Product = TypeVar("Product")
 
 
 @dataclass(frozen=True)
@@ -28,18 +30,28 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Layer:
+class Layer(Generic[Product]):
     attention_norm: Norm
     # Queries, keys and values, side by side.
-    qkv: Linear
-    attention_out: Linear
+    qkv: Product
+    attention_out: Product
     attention_scale: float
     mlp_norm: Norm
-    # The activation takes the first. A second, if there is one, multiplies the result.
-    mlp_in: tuple[Linear, ...]
-    mlp_out: Linear
+    # If it has twice as many outputs as `mlp_out` has inputs, the second half multiplies the
+    # activation of the first.
+    mlp_in: Product
+    mlp_out: Product
     # How many positions a token sees, itself included.
     window: int | None = None
+    # For rotary positions. Each turns one pair of a head's numbers, and any others stay.
+    frequencies: Floats | None = None
+    # For each head of the queries, and for each head of the keys.
+    head_norms: Sequence[Norm] = ()
+    # For the outputs of the attention and of the MLP, before they join the residual stream.
+    attention_out_norm: Norm | None = None
+    mlp_out_norm: Norm | None = None
+    # Whether the MLP reads the layer's input, without the attention's output.
+    parallel: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,10 +68,10 @@ class Architecture:
     head: Floats | None
     final_norm: Norm
     # Reads the weights, so that only one layer's are in memory at a time.
-    layer: Callable[[int], Layer]
-    # A family has learned positions, or rotary frequencies.
+    layer: Callable[[int], Layer[Linear]]
+    # Learned positions, which a family with rotary ones lacks.
     positions: Floats | None = None
-    frequencies: Floats | None = None
+    embedding_scale: float = 1.0
 
 
 class Checkpoint:

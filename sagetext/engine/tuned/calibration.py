@@ -1,25 +1,25 @@
-"""Runs sample text through a graph, to calibrate the small weights and then to check them."""
+"""Runs sample text through the model, to calibrate the small weights and then to check them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
-from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from sagetext.engine.prepared import Quality
-from sagetext.engine.requests import EngineOptions
-from sagetext.engine.resources import thread_count
 from sagetext.engine.runner import Floats, Ids, Piece
-from sagetext.engine.sampler import top_ids
-from sagetext.engine.tuned.cache import Cache
-from sagetext.engine.tuned.layout import Shape, shortlist_size
-from sagetext.engine.tuned.quantize import Statistics
-from sagetext.engine.tuned.session import Body, Tables, open_session
+from sagetext.engine.tuned.head import SmallHead
+from sagetext.engine.tuned.layout import shortlist_size
+from sagetext.engine.tuned.packing import padded
+from sagetext.engine.tuned.passes import Body
+from sagetext.engine.tuned.smoothing import Statistics
+from sagetext.engine.tuned.step import StepWriter
+from sagetext.engine.tuned.workspace import Workspace
+from sagetext.engine.vocabulary_scans import top_ids
 
 Windows = Sequence[Sequence[int]]
 
-_WINDOW = 256
+WINDOW = 256
 _MOST_TOKENS = 1280
 _MARGINS = (3, 4, 6, 8, 12, 16, 24, 32)
 _CHECKED_TOP_K = (1, 8, 50, 200)
@@ -30,51 +30,41 @@ _HEADROOM = 0.7
 def sample_windows(name: str, tokenizer: Tokenizer, context_length: int) -> Windows:
     text = (files(__package__) / "samples" / f"{name}.txt").read_text(encoding="utf-8")
     ids = tokenizer.encode(text, add_special_tokens=False).ids[:_MOST_TOKENS]
-    size = min(_WINDOW, context_length)
+    size = min(WINDOW, context_length)
     return [ids[start : start + size] for start in range(0, len(ids) - 1, size)]
 
 
-class Probe:
-    """A graph with a cache for one window."""
+def hidden_states(body: Body, windows: Windows) -> Iterator[Floats]:
+    return (body.run([Piece(0, 0, ids, wanted=len(ids))])[0] for ids in windows)
 
-    def __init__(self, graph: Path, shape: Shape) -> None:
-        session = open_session(graph, thread_count(EngineOptions()), spin=False)
-        self._body = Body(session, Tables(graph.parent), Cache(shape, 1, _WINDOW))
 
-    def read(self, windows: Windows, widths: Mapping[str, int]) -> Iterator[dict[str, Floats]]:
-        """For each window, the named values at every position."""
-        for ids in windows:
-            values = {name: np.empty((len(ids), n), np.float32) for name, n in widths.items()}
-            self._body.run([Piece(0, 0, ids, wanted=len(ids))], values)
-            yield values
-
-    def statistics(self, windows: Windows, widths: Mapping[str, int]) -> dict[str, Statistics]:
-        sums = {name: np.zeros((3, width)) for name, width in widths.items()}
-        for values in self.read(windows, widths):
-            for name, value in values.items():
-                rest = value[1:].astype(np.float64)
-                sums[name] += rest.sum(axis=0), np.square(rest).sum(axis=0), value[0]
-        count = sum(len(ids) - 1 for ids in windows)
-        moments = {name: total / [[count], [count], [len(windows)]] for name, total in sums.items()}
-        return {
-            name: Statistics(*np.array([mean, (square - mean**2).clip(0), first], np.float32))
-            for name, (mean, square, first) in moments.items()
-        }
+def norm_statistics(body: Body, windows: Windows) -> list[Statistics]:
+    """For the output of each norm that a product reads: two for each layer, and the final one."""
+    sums = np.zeros((len(body.normed), 3, body.normed[0].shape[1]))
+    for hidden in hidden_states(body, windows):
+        for total, normed in zip(sums, body.normed, strict=True):
+            rest = normed[1 : len(hidden)].astype(np.float64)
+            total += rest.sum(axis=0), np.square(rest).sum(axis=0), normed[0]
+    count = sum(len(ids) - 1 for ids in windows)
+    return [
+        Statistics(*np.array([mean, (square - mean**2).clip(0), first], np.float32))
+        for mean, square, first in sums / [[count], [count], [len(windows)]]
+    ]
 
 
 def check_body(
-    probe: Probe, windows: Windows, reference: Sequence[Floats], table: Floats
+    body: Body, windows: Windows, reference: Sequence[Floats], table: Floats
 ) -> tuple[Quality, list[Ids]]:
-    """The quality of the 8-bit body in `probe`, and each position's true best tokens, in order.
+    """The quality of the 8-bit `body`, and each position's true best tokens, in order.
 
     `reference` holds the fp32 body's hidden states for each window.
     """
     agreed = positions = 0
     extra_loss = 0.0
     best_ids: list[Ids] = []
-    outputs = probe.read(windows, {"hidden": table.shape[1]})
+    outputs = hidden_states(body, windows)
     for ids, hidden, values in zip(windows, reference, outputs, strict=True):
-        true, rounded = hidden @ table.T, values["hidden"][:-1] @ table.T
+        true, rounded = hidden @ table.T, values[:-1] @ table.T
         for scores in true:
             best = top_ids(scores, max(_CHECKED_TOP_K))
             best_ids.append(best[np.argsort(-scores[best])])
@@ -85,13 +75,26 @@ def check_body(
     return Quality(positions, agreed / positions, ratio), best_ids
 
 
-def check_head(graph: Path, reference: Sequence[Floats], best_ids: Sequence[Ids]) -> int | None:
+def check_head(
+    head: SmallHead, space: Workspace, reference: Sequence[Floats], best_ids: Sequence[Ids]
+) -> int | None:
     """The smallest margin at which this head's shortlists hold the true best tokens."""
-    session = open_session(graph, thread_count(EngineOptions()), spin=False)
-    estimates = (row for hidden in reference for row in session.run(None, {"hidden": hidden})[0])
+    estimates = _estimates(head, space, reference)
     ranks = [_ranks(ids, estimate) for ids, estimate in zip(best_ids, estimates, strict=True)]
     worst = dict(zip(_CHECKED_TOP_K, np.max(ranks, axis=0), strict=True))
     return next((margin for margin in _MARGINS if _holds(margin, worst)), None)
+
+
+def _estimates(head: SmallHead, space: Workspace, reference: Sequence[Floats]) -> Iterator[Floats]:
+    vocabulary, width = space.tables.head.shape
+    writer, source = StepWriter(space), space.matrix("hidden", width)
+    writer.add_head(head, source)
+    program = writer.program.finish()
+    for hidden in reference:
+        source[: len(hidden), :width] = hidden
+        estimates = np.empty((len(hidden), padded(vocabulary)), np.float32)
+        space.threads.run(program, {"wanted": len(hidden), "estimates": estimates.ctypes.data})
+        yield from estimates[:, :vocabulary]
 
 
 def _loss(logits: Floats, following: Sequence[int]) -> float:

@@ -1,13 +1,14 @@
-"""What a prepared folder of the tuned path holds."""
+"""What a prepared folder of the tuned runner holds."""
 
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
-FLOAT_GRAPH = "float.onnx"
-INT8_GRAPH = "int8.onnx"
-FULL_HEAD_GRAPH = "full_head.onnx"
+# Each of these holds the layers, and then the final norm.
+FLOAT_BODY = "float.data"
+INT8_BODY = "int8.data"
+SMALL_HEAD = "head.data"
 EMBEDDINGS = "embeddings.npy"
 # Left out where the head is the embeddings.
 HEAD = "head.npy"
@@ -15,9 +16,6 @@ HEAD = "head.npy"
 POSITIONS = "positions.npy"
 _SHAPE = "shape.json"
 
-# Pieces up to this long share a pass. Attention pads them all to the longest, so every slot has
-# this many spare positions.
-PADDING = 32
 # Past this many tokens, scoring a shortlist costs about as much as scoring them all.
 _LONGEST_SHORTLIST = 4096
 
@@ -25,9 +23,14 @@ _LONGEST_SHORTLIST = 4096
 @dataclass(frozen=True)
 class Shape:
     layers: int
+    width: int
+    heads: int
     kv_heads: int
     head_size: int
     context_length: int
+    epsilon: float
+    activation: str
+    embedding_scale: float
     # A multiplier on the shortlist's length. None where the small head failed its check.
     shortlist_margin: int | None = None
 

@@ -109,7 +109,14 @@ def check_engine_fits(settings: Settings) -> None:
     if files := local_files(settings):
         torch = settings.task != GENERATION or needs_torch(files.config)
         instance, memory = settings.instance, settings.serverless_memory
-        check_fits(files.parameters, settings.precision, instance, memory, torch=torch)
+        check_fits(
+            files.parameters,
+            settings.precision,
+            instance,
+            memory,
+            torch=torch,
+            sixteen_bit=files.sixteen_bit,
+        )
 
 
 def refuse_settings(settings: Settings, subject: str, keys: set[str] | frozenset[str]) -> None:

@@ -137,7 +137,14 @@ class ModelImage(Construct):
         context = BuildContext()
         if files := context.add_model(source, task):
             torch = needs_torch(files.config)
-            check_fits(files.parameters, precision, self.instance, serverless_memory, torch=torch)
+            check_fits(
+                files.parameters,
+                precision,
+                self.instance,
+                serverless_memory,
+                torch=torch,
+                sixteen_bit=files.sixteen_bit,
+            )
             self._origin = replace(self._origin, fingerprint=fingerprint(files))
         handler_needs_torch = add_handler(context, handler) if handler else False
         gpu = self.instance.gpus > 0

@@ -17,7 +17,7 @@ def describe(config: Config, checkpoint: Checkpoint) -> Architecture:
         weight = checkpoint.tensor(f"{name}.weight", inputs, outputs)
         return Linear(weight, checkpoint.tensor(f"{name}.bias", outputs))
 
-    def layer(n: int) -> Layer:
+    def layer(n: int) -> Layer[Linear]:
         divisor = n + 1 if config.get("scale_attn_by_inverse_layer_idx") else 1
         return Layer(
             attention_norm=checkpoint.norm(f"h.{n}.ln_1", width),
@@ -25,7 +25,7 @@ def describe(config: Config, checkpoint: Checkpoint) -> Architecture:
             attention_out=conv(f"h.{n}.attn.c_proj", width, width),
             attention_scale=scale / divisor,
             mlp_norm=checkpoint.norm(f"h.{n}.ln_2", width),
-            mlp_in=(conv(f"h.{n}.mlp.c_fc", width, inner),),
+            mlp_in=conv(f"h.{n}.mlp.c_fc", width, inner),
             mlp_out=conv(f"h.{n}.mlp.c_proj", inner, width),
         )
 

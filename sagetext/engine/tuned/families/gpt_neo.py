@@ -5,6 +5,7 @@ from sagetext.engine.tuned.architecture import (
     Checkpoint,
     Config,
     Layer,
+    Linear,
     side_by_side,
 )
 
@@ -19,7 +20,7 @@ def describe(config: Config, checkpoint: Checkpoint) -> Architecture:
         kind for pattern, repeats in patterns for kind in pattern * repeats
     ]
 
-    def layer(n: int) -> Layer:
+    def layer(n: int) -> Layer[Linear]:
         attention = f"h.{n}.attn.attention"
         projections = (
             checkpoint.linear(f"{attention}.{part}_proj", width, width, bias=False)
@@ -31,7 +32,7 @@ def describe(config: Config, checkpoint: Checkpoint) -> Architecture:
             attention_out=checkpoint.linear(f"{attention}.out_proj", width, width),
             attention_scale=1.0,
             mlp_norm=checkpoint.norm(f"h.{n}.ln_2", width),
-            mlp_in=(checkpoint.linear(f"h.{n}.mlp.c_fc", width, inner),),
+            mlp_in=checkpoint.linear(f"h.{n}.mlp.c_fc", width, inner),
             mlp_out=checkpoint.linear(f"h.{n}.mlp.c_proj", inner, width),
             window=config.get("window_size", 256) if kinds[n] == "local" else None,
         )

@@ -1,6 +1,9 @@
-"""Llama, and the models that share its architecture, such as SmolLM2."""
+"""Llama, and the models that share its architecture, such as SmolLM2.
 
-import numpy as np
+Most other families differ from it in a few places, so they subclass `Llama`.
+"""
+
+from typing import ClassVar
 
 from sagetext.engine.runner import Floats
 from sagetext.engine.tuned.architecture import (
@@ -9,73 +12,106 @@ from sagetext.engine.tuned.architecture import (
     Config,
     Layer,
     Linear,
+    Norm,
     side_by_side,
 )
+from sagetext.engine.tuned.rotary import frequencies
+from sagetext.models.families import FAMILIES, rope_options
+
+
+class Llama:
+    # transformers' values for what a config.json leaves out.
+    defaults: ClassVar[Config] = {
+        "vocab_size": 32000,
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-6,
+        "hidden_act": "silu",
+        "rope_theta": 10000,
+    }
+
+    def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
+        self.config, self.checkpoint = {**self.defaults, **config}, checkpoint
+        self.width: int = self.config["hidden_size"]
+        self.inner: int = self.config["intermediate_size"]
+        self.heads: int = self.config["num_attention_heads"]
+        self.kv_heads: int = self.config.get("num_key_value_heads") or self.heads
+        self.head_size: int = self.config.get("head_dim") or self.width // self.heads
+        self.context: int = self.config["max_position_embeddings"]
+
+    def architecture(self) -> Architecture:
+        config = self.config
+        embeddings = self.checkpoint.tensor("embed_tokens.weight", config["vocab_size"], self.width)
+        tied = FAMILIES[config["model_type"]].tied(config)
+        return Architecture(
+            layers=config["num_hidden_layers"],
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_size=self.head_size,
+            context_length=self.context,
+            epsilon=config["rms_norm_eps"],
+            activation=config["hidden_act"],
+            embeddings=embeddings,
+            head=self.checkpoint.head(embeddings, tied=tied),
+            final_norm=self.norm("norm"),
+            layer=self.layer,
+        )
+
+    def layer(self, n: int) -> Layer[Linear]:
+        return Layer(
+            attention_norm=self.norm(f"layers.{n}.input_layernorm"),
+            qkv=self.qkv(n),
+            attention_out=self.linear(
+                n, "self_attn.o_proj", self.heads * self.head_size, self.width
+            ),
+            attention_scale=self.head_size**-0.5,
+            mlp_norm=self.norm(f"layers.{n}.post_attention_layernorm"),
+            mlp_in=self.mlp_in(n),
+            mlp_out=self.linear(n, "mlp.down_proj", self.inner, self.width),
+            window=self.window(n),
+            frequencies=self.frequencies(n),
+        )
+
+    def qkv(self, n: int) -> Linear:
+        counts = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
+        return side_by_side(
+            *(
+                self.linear(n, f"self_attn.{part}_proj", self.width, count * self.head_size)
+                for part, count in counts.items()
+            )
+        )
+
+    def mlp_in(self, n: int) -> Linear:
+        parts = (
+            self.linear(n, f"mlp.{part}_proj", self.width, self.inner) for part in ("gate", "up")
+        )
+        return side_by_side(*parts)
+
+    def window(self, n: int) -> int | None:
+        return None
+
+    def frequencies(self, n: int) -> Floats | None:
+        rope = rope_options(self.config)
+        size = int(self.head_size * (rope.get("partial_rotary_factor") or 1))
+        return frequencies(rope, size, self.context)
+
+    def has_bias(self, name: str) -> bool:
+        return bool(self.config.get("mlp_bias" if name.startswith("mlp") else "attention_bias"))
+
+    def linear(self, n: int, name: str, inputs: int, outputs: int) -> Linear:
+        return self.checkpoint.linear(
+            f"layers.{n}.{name}", inputs, outputs, bias=self.has_bias(name)
+        )
+
+    def norm(self, name: str, width: int | None = None) -> Norm:
+        return self.checkpoint.norm(name, width or self.width, shift=False)
+
+    def head_norms(self, n: int) -> list[Norm]:
+        return [self.norm(f"layers.{n}.self_attn.{part}_norm", self.head_size) for part in "qk"]
 
 
 def describe(config: Config, checkpoint: Checkpoint) -> Architecture:
-    width = config.get("hidden_size", 4096)
-    inner = config.get("intermediate_size", 11008)
-    heads = config.get("num_attention_heads", 32)
-    kv_heads = config.get("num_key_value_heads") or heads
-    head_size = config.get("head_dim") or width // heads
-    context = config.get("max_position_embeddings", 2048)
-
-    def layer(n: int) -> Layer:
-        def attention(name: str, inputs: int, outputs: int) -> Linear:
-            bias = config.get("attention_bias", False)
-            return checkpoint.linear(f"layers.{n}.self_attn.{name}", inputs, outputs, bias=bias)
-
-        def mlp(name: str, inputs: int, outputs: int) -> Linear:
-            bias = config.get("mlp_bias", False)
-            return checkpoint.linear(f"layers.{n}.mlp.{name}", inputs, outputs, bias=bias)
-
-        return Layer(
-            attention_norm=checkpoint.norm(f"layers.{n}.input_layernorm", width, shift=False),
-            qkv=side_by_side(
-                attention("q_proj", width, heads * head_size),
-                attention("k_proj", width, kv_heads * head_size),
-                attention("v_proj", width, kv_heads * head_size),
-            ),
-            attention_out=attention("o_proj", heads * head_size, width),
-            attention_scale=head_size**-0.5,
-            mlp_norm=checkpoint.norm(f"layers.{n}.post_attention_layernorm", width, shift=False),
-            mlp_in=(mlp("gate_proj", width, inner), mlp("up_proj", width, inner)),
-            mlp_out=mlp("down_proj", inner, width),
-        )
-
-    embeddings = checkpoint.tensor("embed_tokens.weight", config.get("vocab_size", 32000), width)
-    return Architecture(
-        layers=config.get("num_hidden_layers", 32),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        context_length=context,
-        epsilon=config.get("rms_norm_eps", 1e-6),
-        activation=config.get("hidden_act", "silu"),
-        embeddings=embeddings,
-        head=checkpoint.head(embeddings, tied=config.get("tie_word_embeddings", False)),
-        final_norm=checkpoint.norm("norm", width, shift=False),
-        layer=layer,
-        frequencies=_frequencies(config, head_size, context),
-    )
-
-
-def _frequencies(config: Config, head_size: int, context: int) -> Floats:
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    theta = float(rope.get("rope_theta") or config.get("rope_theta") or 10000)
-    plain = theta ** -(np.arange(0, head_size, 2) / head_size)
-    match rope.get("rope_type", rope.get("type", "default")):
-        case "default":
-            scaled = plain
-        case "linear":
-            scaled = plain / rope["factor"]
-        case "llama3":
-            # Llama 3's RoPE scaling lowers low frequencies, keeps high ones, and blends the rest.
-            turns = rope.get("original_max_position_embeddings", context) * plain / (2 * np.pi)
-            low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-            kept = ((turns - low) / (high - low)).clip(0, 1)
-            scaled = plain * (kept + (1 - kept) / rope["factor"])
-        case other:
-            raise NotImplementedError(f"rotary positions of the type {other}")
-    return np.asarray(scaled, np.float32)
+    return Llama(config, checkpoint).architecture()

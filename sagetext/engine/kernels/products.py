@@ -1,0 +1,160 @@
+"""Matrix products with weights in 32 or 16 bits, and fp32 arithmetic.
+
+The weights lie in panels of 32 columns, in the order that they are read, so each thread streams its
+panels from memory once. Every sum runs over the inputs in order, however many rows there are, so a
+row's result does not depend on its neighbours.
+"""
+
+import itertools
+from typing import Literal
+
+from sagetext.engine.kernels.arithmetic import widen
+from sagetext.engine.kernels.language import Bytes, Floats, Int, Kernel, share, span, when
+from sagetext.engine.kernels.values import (
+    F32,
+    I16,
+    I32,
+    Emitting,
+    Matrix,
+    Operand,
+    Pointer,
+    Value,
+    Variable,
+    intrinsic,
+    smaller,
+    vector,
+    where,
+)
+
+FloatKind = Literal["float32", "bfloat16", "float16"]
+
+PANEL = 32
+CACHE_LINE = 64
+# How far ahead of its reads a kernel prefetches, in bytes.
+AHEAD = 4096
+# The rows whose sums a task keeps at once. A longer prompt reads the panel again, from the cache.
+SUM_ROWS = 48
+# A step of the inner loop reads two cache lines: one input's weights in 32 bits, or two inputs'.
+STEP_BYTES = 2 * CACHE_LINE
+
+
+@Kernel
+def float_product(
+    kind: FloatKind,
+    task: Int,
+    tasks: Int,
+    rows: Int,
+    source: Matrix,
+    weights: Bytes,
+    inputs: Int,
+    panels: Int,
+    bias: Floats,
+    target: Matrix,
+    adds: Int,
+    sums: Matrix,
+) -> None:
+    """target = source @ weights + bias, or with `adds`, target += that."""
+    sums = sums.corner(task * SUM_ROWS)
+    steps = inputs if kind == "float32" else inputs // 2
+    for panel in share(panels, task, tasks):
+        its_weights = weights + panel * steps * STEP_BYTES
+        for first in span(0, rows, SUM_ROWS, plain=True):
+            count = smaller(rows - first, SUM_ROWS)
+            multiply_panel(kind, count, source.corner(first), its_weights, STEP_BYTES, steps, sums)
+            for row in span(0, count, plain=True):
+                result = sums[row].load(0, PANEL) + bias.load(panel * PANEL, PANEL)
+                write_result(result, target[first + row] + panel * PANEL, adds)
+
+
+def write_result(result: Value, place: Pointer, adds: Value) -> None:
+    total = Variable(result)
+    with when(adds > 0):
+        total += place.load(0, PANEL)
+    place[0] = total
+
+
+@Kernel
+def multiply_panel(
+    kind: FloatKind,
+    rows: Int,
+    source: Matrix,
+    weights: Bytes,
+    stride: Int,
+    steps: Int,
+    sums: Matrix,
+) -> None:
+    """sums = source @ one panel, whose steps are `stride` bytes apart."""
+    most = Emitting.processor.tile_rows
+    tiles = (rows + (most - 1)) // most
+    for tile in span(0, tiles, plain=True):
+        first = rows * tile // tiles
+        count = rows * (tile + 1) // tiles - first
+        # Several tiles each prefetch their part of the next panel, so that memory is never idle.
+        pace = stride // tiles
+        ahead = weights + where(tiles > 1, steps * (stride + tile * pace), AHEAD)
+        for size in range(1, most + 1):
+            with when(count.equals(size)):
+                _tile(
+                    kind,
+                    size,
+                    source.corner(first),
+                    weights,
+                    stride,
+                    steps,
+                    ahead,
+                    pace,
+                    sums.corner(first),
+                )
+
+
+def _tile(
+    kind: str,
+    rows: int,
+    source: Matrix,
+    weights: Pointer,
+    stride: Value,
+    steps: Value,
+    ahead: Pointer,
+    pace: Value,
+    sums: Matrix,
+) -> None:
+    """Keeps the sums in registers. Where a panel's do not fit, it takes the columns in parts."""
+    processor = Emitting.processor
+    lanes, depth = processor.lanes, 1 if kind == "float32" else 2
+    columns = 2 * lanes
+    while columns < PANEL and 2 * columns * rows <= 2 * lanes * processor.tile_rows * 2 // 3:
+        columns *= 2
+    # With narrow vectors and nothing to widen, the loop's own instructions would be the limit.
+    unrolled = 2 if kind == "float32" and lanes < 16 else 1
+    inputs = [source[row] for row in range(rows)]
+    for column in span(0, PANEL, columns, plain=True):
+        offsets = range(0, columns, lanes)
+        totals = [[Variable(0, vector(F32, lanes)) for _ in offsets] for _ in inputs]
+        whole = steps - steps % unrolled
+        loops: list[tuple[Operand, Value, int]] = [(0, whole, unrolled), (whole, steps, 1)]
+        for start, stop, count in loops[:unrolled]:
+            for step in span(start, stop, count, plain=True):
+                # Where the columns are taken in parts, each part prefetches its own cache lines.
+                for line in range(0, count * STEP_BYTES * columns // PANEL, CACHE_LINE):
+                    (ahead + step * pace + column * (count * STEP_BYTES // PANEL) + line).prefetch()
+                for n, part in itertools.product(range(count), range(depth)):
+                    at = weights + (step + n) * stride
+                    loaded = [_weights(kind, at, part, column + each, lanes) for each in offsets]
+                    for values, its_totals in zip(inputs, totals, strict=True):
+                        value = (values + step * depth)[n * depth + part]
+                        for weight, total in zip(loaded, its_totals, strict=True):
+                            total.set(intrinsic("llvm.fmuladd", weight, value, total))
+        for row, its_totals in enumerate(totals):
+            for offset, total in zip(offsets, its_totals, strict=True):
+                sums[row][column + offset] = total
+
+
+def _weights(kind: str, step: Pointer, part: int, column: Value, lanes: int) -> Value:
+    if kind == "float32":
+        return step.view(F32).load(column, lanes)
+    if kind == "float16":
+        return widen(kind, step.view(I16).load(column + part * PANEL, lanes))
+    # A bfloat16 is the top half of a float. Two inputs' weights share a word, so each takes one
+    # shift or one mask.
+    pairs = step.view(I32).load(column, lanes)
+    return (pairs & ~0xFFFF if part else pairs << 16).view(F32)

@@ -1,0 +1,57 @@
+"""GPT-NeoX and Pythia: attention and the MLP side by side, and rotation of part of each head."""
+
+from sagetext.engine.tuned.architecture import Architecture, Checkpoint, Config, Layer, Linear
+from sagetext.engine.tuned.rotary import frequencies
+from sagetext.models.families import rope_options
+
+
+def describe(config: Config, checkpoint: Checkpoint) -> Architecture:
+    width = config.get("hidden_size", 6144)
+    inner = config.get("intermediate_size", 24576)
+    heads = config.get("num_attention_heads", 64)
+    head_size = width // heads
+    context = config.get("max_position_embeddings", 2048)
+    bias = config.get("attention_bias", True)
+    older = {
+        "rope_theta": config.get("rotary_emb_base", 10000),
+        "partial_rotary_factor": config.get("rotary_pct", 0.25),
+    }
+    rope = rope_options({**config, **older})
+    rotated = frequencies(rope, int(head_size * rope["partial_rotary_factor"]), context)
+
+    def qkv(name: str) -> Linear:
+        """The checkpoint has each head's query, key and value together."""
+        saved = checkpoint.linear(name, width, 3 * width, bias=bias)
+        weight = saved.weight.reshape(width, heads, 3, -1).swapaxes(1, 2).reshape(width, -1)
+        if saved.bias is None:
+            return Linear(weight)
+        return Linear(weight, saved.bias.reshape(heads, 3, -1).swapaxes(0, 1).ravel())
+
+    def layer(n: int) -> Layer[Linear]:
+        name = f"layers.{n}"
+        return Layer(
+            attention_norm=checkpoint.norm(f"{name}.input_layernorm", width),
+            qkv=qkv(f"{name}.attention.query_key_value"),
+            attention_out=checkpoint.linear(f"{name}.attention.dense", width, width, bias=bias),
+            attention_scale=head_size**-0.5,
+            mlp_norm=checkpoint.norm(f"{name}.post_attention_layernorm", width),
+            mlp_in=checkpoint.linear(f"{name}.mlp.dense_h_to_4h", width, inner),
+            mlp_out=checkpoint.linear(f"{name}.mlp.dense_4h_to_h", inner, width),
+            frequencies=rotated,
+            parallel=config.get("use_parallel_residual", True),
+        )
+
+    embeddings = checkpoint.tensor("embed_in.weight", config.get("vocab_size", 50432), width)
+    return Architecture(
+        layers=config.get("num_hidden_layers", 44),
+        heads=heads,
+        kv_heads=heads,
+        head_size=head_size,
+        context_length=context,
+        epsilon=config.get("layer_norm_eps", 1e-5),
+        activation=config.get("hidden_act", "gelu"),
+        embeddings=embeddings,
+        head=checkpoint.head(embeddings, tied=config.get("tie_word_embeddings", False)),
+        final_norm=checkpoint.norm("final_layer_norm", width),
+        layer=layer,
+    )

@@ -1,0 +1,21 @@
+"""Qwen3: Qwen2 with an RMSNorm on each head of the queries and keys, in place of the biases."""
+
+from dataclasses import replace
+from typing import ClassVar
+
+from sagetext.engine.tuned.architecture import Architecture, Checkpoint, Config, Layer, Linear
+from sagetext.engine.tuned.families.qwen2 import Qwen2
+
+
+class Qwen3(Qwen2):
+    defaults: ClassVar[Config] = {**Qwen2.defaults, "head_dim": 128}
+
+    def layer(self, n: int) -> Layer[Linear]:
+        return replace(super().layer(n), head_norms=self.head_norms(n))
+
+    def has_bias(self, name: str) -> bool:
+        return name.startswith("self_attn") and bool(self.config.get("attention_bias"))
+
+
+def describe(config: Config, checkpoint: Checkpoint) -> Architecture:
+    return Qwen3(config, checkpoint).architecture()

@@ -1,0 +1,261 @@
+"""Writes the program of one step: from token ids, through the layers, to the head's estimates.
+
+Each token is a row, whatever sequence it belongs to. The rows whose logits are wanted come first,
+so once the last layer has cached its keys and values, the step can leave out the rest.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from sagetext.engine.kernels import attention, products, quantized, rowwise
+from sagetext.engine.kernels.program import Late, Program
+from sagetext.engine.runner import Floats
+from sagetext.engine.tuned.architecture import Layer, Norm
+from sagetext.engine.tuned.head import SmallHead
+from sagetext.engine.tuned.packing import BYTES_PER_BLOCK, Packed, padded
+from sagetext.engine.tuned.tables import kind_of
+from sagetext.engine.tuned.workspace import Workspace
+
+_ROWS, _WANTED = Late("rows"), Late("wanted")
+_ACTIVATIONS = {
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "tanh_gelu"),
+    "gelu": "gelu",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+
+class StepWriter:
+    """Checks every size against the model's shape, because the kernels check none."""
+
+    def __init__(self, space: Workspace, *, keep_norms: bool = False) -> None:
+        """With `keep_norms`, each norm has an output of its own, which `normed` lists in order."""
+        self.program = Program(space.threads.library)
+        self.normed: list[Floats] = []
+        self._space, self._shape, self._keep_norms = space, space.shape, keep_norms
+        self._residual = space.matrix("residual", space.shape.width)
+        self._rows = _ROWS
+        self.program.stage()
+
+    def add_body(self, layers: Sequence[Layer[Packed]], final_norm: Norm) -> Floats:
+        """Gives the matrix that will hold the hidden states of the wanted rows."""
+        _require(len(layers) == self._shape.layers, "the number of layers")
+        self._embed()
+        for n, layer in enumerate(layers):
+            self._layer(n, layer)
+        return self._normalize(final_norm, "hidden")
+
+    def add_head(self, head: SmallHead, hidden: Floats) -> None:
+        """Its estimates go to the late argument "estimates", with whole panels in each row."""
+        width, vocabulary = self._shape.width, len(self._space.tables.head)
+        _require(head.smoothing.shape == (3, width), "the head")
+        smoothed = self._space.matrix("smoothed", width)
+        estimates = Late("estimates", padded(vocabulary))
+        self._rows = _WANTED
+        self.program.call(
+            rowwise.begin_estimate,
+            rows=_WANTED,
+            hidden=hidden,
+            width=width,
+            smoothing=head.smoothing,
+            smoothed=smoothed,
+            estimates=estimates,
+        )
+        self._multiply(head.product, smoothed, width, estimates, vocabulary, adds=True)
+
+    def _embed(self) -> None:
+        tables, (ids, type_ids, _, positions) = self._space.tables, self._space.inputs
+        scale = self._shape.embedding_scale
+        lookups = [
+            (ids, tables.embeddings, scale),
+            (positions, tables.positions, 1),
+            (type_ids, tables.embeddings, 1),
+        ]
+        for n, (keys, table, factor) in enumerate(lookups):
+            if table is not None:
+                self.program.call(
+                    rowwise.embed,
+                    kind_of(table),
+                    rows=_ROWS,
+                    ids=keys,
+                    table=table,
+                    width=self._shape.width,
+                    scale=factor,
+                    target=self._residual,
+                    adds=n > 0,
+                )
+
+    def _layer(self, n: int, layer: Layer[Packed]) -> None:
+        shape, space = self._shape, self._space
+        qkv_width = (shape.heads + 2 * shape.kv_heads) * shape.head_size
+        qkv, attended_width = space.matrix("qkv", qkv_width), shape.heads * shape.head_size
+        attention_in = self._normalize(layer.attention_norm, "attention_in")
+        self._multiply(layer.qkv, attention_in, shape.width, qkv, qkv_width)
+        attended = self._attend(n, layer, qkv)
+        if layer.parallel:
+            mlp_in = self._normalize(layer.mlp_norm, "mlp_in")
+        self._add_to_residual(
+            layer.attention_out, attended, attended_width, layer.attention_out_norm
+        )
+        if not layer.parallel:
+            mlp_in = self._normalize(layer.mlp_norm, "mlp_in")
+        inner = layer.mlp_out.inputs
+        gated = layer.mlp_in.outputs != inner
+        raised, activated = (
+            space.matrix("raised", inner * (1 + gated)),
+            space.matrix("activated", inner),
+        )
+        self._multiply(layer.mlp_in, mlp_in, shape.width, raised, inner * (1 + gated))
+        self.program.call(
+            rowwise.activate,
+            _ACTIVATIONS[shape.activation],
+            rows=self._rows,
+            source=raised,
+            width=inner,
+            gated=gated,
+            target=activated,
+        )
+        self._add_to_residual(layer.mlp_out, activated, inner, layer.mlp_out_norm)
+
+    def _attend(self, n: int, layer: Layer[Packed], qkv: Floats) -> Floats:
+        shape, space, program = self._shape, self._space, self.program
+        frequencies = np.zeros(0, np.float32) if layer.frequencies is None else layer.frequencies
+        _require(
+            2 * frequencies.size <= shape.head_size and shape.heads % shape.kv_heads == 0, "a head"
+        )
+        norms = [self._norm_weights(norm, shape.head_size) for norm in layer.head_norms]
+        _require(len(norms) in (0, 2), "the heads' norms")
+        common = {
+            "qkv": qkv,
+            "slots": space.inputs[2],
+            "positions": space.inputs[3],
+            "heads": shape.heads,
+            "kv_heads": shape.kv_heads,
+            "head_size": shape.head_size,
+            "cache": space.cache.of_layer(n),
+        }
+        program.call(
+            attention.remember,
+            rows=_ROWS,
+            normalizes=bool(norms),
+            norms=np.concatenate(norms) if norms else qkv,
+            epsilon=shape.epsilon,
+            pairs=frequencies.size,
+            angles=space.angles(frequencies),
+            **common,
+        )
+        if n == shape.layers - 1:
+            self._rows = _WANTED
+        attended = space.matrix("attended", shape.heads * shape.head_size)
+        context, queries = space.cache.context_length, space.threads.most_tasks * attention.QUERIES
+        program.stage()
+        program.call(
+            attention.attend,
+            rows=self._rows,
+            scale=layer.attention_scale,
+            window=max(layer.window or context, 1),
+            vectors=space.matrix("vectors", shape.head_size, queries),
+            scores=space.matrix("scores", context, queries),
+            target=attended,
+            **common,
+        )
+        program.stage()
+        return attended
+
+    def _add_to_residual(
+        self, packed: Packed, source: Floats, inputs: int, norm: Norm | None
+    ) -> None:
+        width = self._shape.width
+        if norm is None:
+            self._multiply(packed, source, inputs, self._residual, width, adds=True)
+        else:
+            update = self._space.matrix("update", width)
+            self._multiply(packed, source, inputs, update, width)
+            self._apply_norm(norm, update, self._residual, adds=True)
+
+    def _normalize(self, norm: Norm, name: str) -> Floats:
+        own_name = f"{name}.{len(self.normed)}" if self._keep_norms else name
+        self.normed.append(target := self._space.matrix(own_name, self._shape.width))
+        self._apply_norm(norm, self._residual, target, adds=False)
+        return target
+
+    def _apply_norm(self, norm: Norm, source: Floats, target: Floats, *, adds: bool) -> None:
+        width = self._shape.width
+        self.program.call(
+            rowwise.normalize,
+            rows=self._rows,
+            source=source,
+            width=width,
+            weights=self._norm_weights(norm, width),
+            centres=norm.shift is not None,
+            epsilon=self._shape.epsilon,
+            target=target,
+            adds=adds,
+        )
+
+    def _norm_weights(self, norm: Norm, width: int) -> Floats:
+        weights = np.zeros((2, width), np.float32)
+        weights[0], weights[1] = norm.scale, 0 if norm.shift is None else norm.shift
+        return weights
+
+    def _multiply(
+        self,
+        packed: Packed,
+        source: Floats,
+        inputs: int,
+        target: Floats | Late,
+        outputs: int,
+        *,
+        adds: bool = False,
+    ) -> None:
+        """Tasks divide a product by columns and all else by rows, so it has its own stage."""
+        space, program = self._space, self.program
+        blocks, panels = padded(inputs) // quantized.BLOCK, padded(outputs) // products.PANEL
+        _require(
+            packed.weights.shape == (panels, blocks * BYTES_PER_BLOCK[packed.kind]), "a matrix"
+        )
+        _require(
+            all(
+                each is None or each.shape == (padded(outputs),)
+                for each in (packed.bias, packed.scales)
+            ),
+            "a bias",
+        )
+        common = {
+            "rows": self._rows,
+            "weights": packed.weights,
+            "panels": panels,
+            "bias": packed.bias,
+            "target": target,
+            "adds": adds,
+            "sums": space.matrix(
+                "sums", products.PANEL, space.threads.most_tasks * products.SUM_ROWS
+            ),
+        }
+        if packed.scales is None:
+            program.stage(streams=packed.weights)
+            program.call(
+                products.float_product, packed.kind, source=source, inputs=padded(inputs), **common
+            )
+        else:
+            levels = space.matrix("levels", blocks * quantized.ACTIVATION_WORDS)
+            program.call(
+                quantized.quantize, rows=self._rows, source=source, blocks=blocks, target=levels
+            )
+            program.stage(streams=packed.weights)
+            program.call(
+                quantized.integer_product,
+                packed.kind,
+                source=levels,
+                blocks=blocks,
+                scales=packed.scales,
+                **common,
+            )
+        program.stage()
+
+
+def _require(holds: bool, what: str) -> None:
+    if not holds:
+        raise ValueError(f"the size of {what} does not match the model's shape")
