@@ -10,15 +10,17 @@ from typing import Annotated
 import httpx
 import typer
 
+from benchmarks.engine.bandwidth import measure_bandwidth
 from benchmarks.engine.endurance import measure_memory, measure_throttled
 from benchmarks.engine.figures import Figure, markdown
-from benchmarks.engine.peers import F16, Q8_0, is_url
+from benchmarks.engine.models import GPT2, SMOLLM2, short_name
+from benchmarks.engine.peers import F16, Q8_0, Peers, is_url
 from benchmarks.engine.speed import measure_speed
 from benchmarks.engine.workloads import WORKLOADS
 from sagetext.contract.errors import SagetextError, did_you_mean
 from sagetext.host.extras import require_extra
 
-ROWS = (*WORKLOADS, "accuracy", "memory", "throttled")
+ROWS = (*WORKLOADS, "bandwidth", "accuracy", "memory", "throttled")
 _GGUF = "gpt2 as {}: a GGUF file for --llama-server, or the URL of a llama-server that has it."
 
 
@@ -28,6 +30,14 @@ def benchmark(
     llama_server: Annotated[str, typer.Option(help="llama.cpp's server.")] = "llama-server",
     f16: Annotated[str | None, typer.Option(help=_GGUF.format("F16"))] = None,
     q8_0: Annotated[str | None, typer.Option(help=_GGUF.format("Q8_0"))] = None,
+    ggufs: Annotated[
+        Path | None,
+        typer.Option(exists=True, file_okay=False, help="Has MODEL-f16.gguf and MODEL-q8_0.gguf."),
+    ] = None,
+    earlier: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="Another version's sagetext command."),
+    ] = None,
     text: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="Measure accuracy on this.")
     ] = None,
@@ -41,13 +51,16 @@ def benchmark(
     for row in rows:
         if row not in ROWS:
             raise SagetextError(f"There is no row {row!r}. {did_you_mean(row, ROWS)}")
-    ggufs = {name: given for name, given in ((F16, f16), (Q8_0, q8_0)) if given}
-    program = _program(llama_server, [given for given in ggufs.values() if not is_url(given)])
+    found = _ggufs_in(ggufs) if ggufs else {}
+    found |= {(GPT2, name): given for name, given in ((F16, f16), (Q8_0, q8_0)) if given}
+    program = _program(llama_server, [given for given in found.values() if not is_url(given)])
     require_extra("torch", "Comparing with transformers")
 
     figures: list[Figure] = []
     if workloads := [workload for name, workload in WORKLOADS.items() if name in rows]:
-        figures += measure_speed(workloads, rounds, program, ggufs)
+        figures += measure_speed(workloads, rounds, Peers(program, found, earlier))
+    if "bandwidth" in rows:
+        figures += measure_bandwidth(rounds)
     if "memory" in rows:
         figures += measure_memory()
     if "throttled" in rows:
@@ -55,9 +68,19 @@ def benchmark(
     if "accuracy" in rows:
         from benchmarks.engine.accuracy import measure_accuracy
 
-        figures += measure_accuracy(text)
+        for model in (GPT2, SMOLLM2):
+            figures += measure_accuracy(model, text)
     print(json.dumps([asdict(figure) for figure in figures]) if as_json else markdown(figures))
     raise typer.Exit(any(figure.met is False for figure in figures))
+
+
+def _ggufs_in(folder: Path) -> dict[tuple[str, str], str]:
+    paths = {
+        (each.model, peer): folder / f"{short_name(each.model)}-{suffix}.gguf"
+        for each in WORKLOADS.values()
+        for peer, suffix in ((F16, "f16"), (Q8_0, "q8_0"))
+    }
+    return {key: str(path) for key, path in paths.items() if path.is_file()}
 
 
 def _program(name: str, files: list[str]) -> Path | None:

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from transformers import AutoModelForCausalLM
 
 from benchmarks.engine.figures import Figure
-from benchmarks.engine.models import GPT2, checkpoint, prepared
+from benchmarks.engine.models import checkpoint, prepared, short_name
 from sagetext.cli.terminal import say
 from sagetext.contract.errors import SagetextError
 from sagetext.engine.engine import Engine
@@ -26,7 +26,6 @@ from sagetext.engine.tuned.runner import TunedRunner
 _TEXTS, _POSITIONS_EACH = 10, 1000
 _NEAR_TIE = 0.001
 _LEAST_AGREEMENT, _MOST_PERPLEXITY_CHANGE = 0.975, 0.005
-_END_OF_TEXT = 50256
 # About as many as are checked at once in speculative decoding.
 _PIECE = 25
 
@@ -51,10 +50,10 @@ class _Tally:
 
 
 @torch.inference_mode()
-def measure_accuracy(text: Path | None) -> Iterator[Figure]:
-    texts = _windows(text) if text else _own_texts()
-    model = AutoModelForCausalLM.from_pretrained(checkpoint(GPT2).folder, dtype=torch.float32)
-    exact, fast = _tally("exact"), _tally("fast")
+def measure_accuracy(name: str, text: Path | None) -> Iterator[Figure]:
+    texts = _windows(name, text) if text else _own_texts(name)
+    model = AutoModelForCausalLM.from_pretrained(checkpoint(name).folder, dtype=torch.float32)
+    exact, fast = _tally(name, "exact"), _tally(name, "fast")
     loss = 0.0
     for ids in tqdm(texts, desc="Comparing with transformers"):
         reference = model(torch.tensor([ids[:-1]])).logits[0]
@@ -67,7 +66,7 @@ def measure_accuracy(text: Path | None) -> Iterator[Figure]:
     positions = _TEXTS * _POSITIONS_EACH
     clear = sum(gap > _NEAR_TIE for gap in exact.gaps)
     yield Figure(
-        f"`exact`, tokens unlike transformers' in {positions:,}",
+        f"`exact`, {short_name(name)}, tokens unlike transformers' in {positions:,}",
         f"{clear}, and {len(exact.gaps) - clear} more at near-ties",
         f"only where the top two are within {_NEAR_TIE}",
         clear == 0,
@@ -75,35 +74,40 @@ def measure_accuracy(text: Path | None) -> Iterator[Figure]:
     agreement = 1 - len(fast.gaps) / positions
     wanted = f"{_LEAST_AGREEMENT:.1%}"
     yield Figure(
-        "`fast`, top-1 agreement", f"{agreement:.2%}", wanted, agreement >= _LEAST_AGREEMENT
+        f"`fast`, {short_name(name)}, top-1 agreement",
+        f"{agreement:.2%}",
+        wanted,
+        agreement >= _LEAST_AGREEMENT,
     )
     change = math.exp((fast.loss - loss) / positions) - 1
     yield Figure(
-        "`fast`, perplexity",
+        f"`fast`, {short_name(name)}, perplexity",
         f"{change:+.2%} on transformers' {math.exp(loss / positions):.2f}",
         f"within {_MOST_PERPLEXITY_CHANGE:.1%}",
         abs(change) <= _MOST_PERPLEXITY_CHANGE,
     )
 
 
-def _tally(precision: Precision) -> _Tally:
+def _tally(name: str, precision: Precision) -> _Tally:
     options = EngineOptions(max_batch_size=1)
-    return _Tally(TunedRunner(prepared(GPT2, precision), precision, options), [])
+    return _Tally(TunedRunner(prepared(name, precision), precision, options), [])
 
 
-def _own_texts() -> list[list[int]]:
+def _own_texts(name: str) -> list[list[int]]:
     """The model's own samples from its whole distribution, which the seed fixes on any machine."""
-    request = GenerationRequest(
-        (_END_OF_TEXT,), _POSITIONS_EACH, Sampling(seed=0), sequences=_TEXTS, ignore_eos=True
-    )
     say("Sampling the text, which takes half a minute")
-    with closing(Engine.load(prepared(GPT2, "exact"))) as engine:
-        texts = engine.generate(request)
-    return [[_END_OF_TEXT, *(token.id for token in text.tokens)] for text in texts]
+    with closing(Engine.load(prepared(name, "exact"))) as engine:
+        start = engine.info.bos_id or 0
+        texts = engine.generate(
+            GenerationRequest(
+                (start,), _POSITIONS_EACH, Sampling(seed=0), sequences=_TEXTS, ignore_eos=True
+            )
+        )
+    return [[start, *(token.id for token in text.tokens)] for text in texts]
 
 
-def _windows(path: Path) -> list[list[int]]:
-    tokenizer = Tokenizer.from_file(str(prepared(GPT2, "exact") / TOKENIZER))
+def _windows(name: str, path: Path) -> list[list[int]]:
+    tokenizer = Tokenizer.from_file(str(prepared(name, "exact") / TOKENIZER))
     ids = tokenizer.encode(path.read_text(encoding="utf-8-sig", errors="replace")).ids
     size = _POSITIONS_EACH + 1
     if len(ids) < _TEXTS * size:

@@ -14,6 +14,11 @@ from sagetext.models.source import parse_source
 GPT2 = "openai-community/gpt2"
 GPT_NEO = "EleutherAI/gpt-neo-125m"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def short_name(model: str) -> str:
+    return model.rpartition("/")[2]
 
 
 @functools.cache

@@ -25,8 +25,19 @@ from sagetext.engine.resources import thread_count
 TRANSFORMERS = "transformers"
 F16 = "llama-server F16"
 Q8_0 = "llama-server Q8_0"
+EARLIER = {"exact": "earlier `exact`", "fast": "earlier `fast`"}
 
 Body = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Peers:
+    """The other programs that the user has."""
+
+    llama_server: Path | None
+    # A file or a URL, by the model and then F16 or Q8_0.
+    ggufs: Mapping[tuple[str, str], str]
+    earlier_sagetext: Path | None
 
 
 @dataclass(frozen=True)
@@ -40,11 +51,14 @@ class Server:
             return sum(callers.map(lambda prompt: self.complete(prompt, body), prompts))
 
     def complete(self, prompt: str | Sequence[str], body: Body) -> int:
-        request = {"prompt": prompt, "ignore_eos": True, **body}
+        request = {"prompt": prompt, "ignore_eos": True, **self.translated(body)}
         reply = self.http.post(f"{self.url}/v1/completions", json=request)
         if reply.status_code != 200:
             raise SagetextError(f"{self.url} answered {reply.status_code}: {reply.text[:300]}")
         return int(reply.json()["usage"]["completion_tokens"])
+
+    def translated(self, body: Body) -> Body:
+        return {name: value for name, value in body.items() if name != "cache_prompt"}
 
 
 class Transformers(Server):
@@ -54,12 +68,12 @@ class Transformers(Server):
 
 
 class Llama(Server):
-    def complete(self, prompt: str | Sequence[str], body: Body) -> int:
+    def translated(self, body: Body) -> Body:
         """The same sampling, in its own words and without its default filters."""
         same = {"top_k": 1, "top_p": 1, "min_p": 0, "cache_prompt": False, **body}
         if "repetition_penalty" in same:
             same |= {"repeat_penalty": same.pop("repetition_penalty"), "repeat_last_n": 1024}
-        return super().complete(prompt, same)
+        return same
 
 
 def sagetext_process(model: str, precision: Precision) -> AbstractContextManager[Running]:
@@ -76,6 +90,14 @@ def sagetext(model: str, precision: Precision) -> Iterator[Server]:
 
 
 @contextlib.contextmanager
+def earlier_sagetext(program: Path, model: str, precision: Precision) -> Iterator[Server]:
+    """Another version's `sagetext` command, which prepares the model in its own way."""
+    command = [str(program), "serve", "--model", str(checkpoint(model).folder)]
+    with announcing([*command, "--precision", precision, "--port", "0"]) as running:
+        yield Server(running.url)
+
+
+@contextlib.contextmanager
 def transformers(model: str) -> Iterator[Server]:
     module = f"{__package__}.transformers_server"
     with announcing([sys.executable, "-m", module, str(checkpoint(model).folder)]) as running:
@@ -83,7 +105,7 @@ def transformers(model: str) -> Iterator[Server]:
 
 
 @contextlib.contextmanager
-def llama(program: Path | None, model: str) -> Iterator[Server]:
+def llama(program: Path | None, model: str, context: int) -> Iterator[Server]:
     """`model` is a GGUF file for `program` to serve, or the URL of a server that is running."""
     if is_url(model):
         yield Llama(model.rstrip("/").removesuffix("/v1"))
@@ -91,7 +113,7 @@ def llama(program: Path | None, model: str) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     command = [str(program), "-m", model, "--host", "127.0.0.1", "--port", str(port)]
-    command += ["-t", str(thread_count(EngineOptions())), "-np", "8", "-c", "8192"]
+    command += ["-t", str(thread_count(EngineOptions())), "-np", "8", "-c", str(8 * context)]
     # Saving each prompt for later costs it time, and no prompt here comes again.
     command += ["--cache-ram", "0"]
     with (

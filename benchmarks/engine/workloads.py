@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer
 
-from benchmarks.engine.models import GPT2, GPT_NEO, prepared
-from benchmarks.engine.peers import F16, Q8_0, TRANSFORMERS, Body
+from benchmarks.engine.models import GPT2, GPT_NEO, SMOLLM2, SMOLLM2_360M, prepared
+from benchmarks.engine.peers import EARLIER, F16, Q8_0, TRANSFORMERS, Body
 from sagetext.engine.prepared import TOKENIZER
 from sagetext.engine.requests import Precision
 
 TUTORIAL_PROMPT = "Machine learning is great for humanity. It helps"
 GREEDY = {"max_tokens": 100, "temperature": 0}
 SAMPLED = {"max_tokens": 100, "temperature": 0.9, "top_k": 50}
+NUCLEUS = {"max_tokens": 100, "temperature": 0.9, "top_k": 0, "top_p": 0.95}
 FIRST_TOKEN = {"max_tokens": 1, "temperature": 0}
 _TUTORIAL = {"max_tokens": 50, "temperature": 1.0, "top_k": 50, "repetition_penalty": 10}
 
@@ -25,8 +26,8 @@ _UNTARGETED: Targets = {
 }
 
 
-def long_prompt(supply: Iterator[str], tokens: int) -> str:
-    tokenizer = Tokenizer.from_file(str(prepared(GPT2, "exact") / TOKENIZER))
+def long_prompt(supply: Iterator[str], tokens: int, model: str = GPT2) -> str:
+    tokenizer = Tokenizer.from_file(str(prepared(model, "exact") / TOKENIZER))
     text = " ".join(itertools.islice(supply, tokens // 10 + 1))
     return str(tokenizer.decode(tokenizer.encode(text).ids[:tokens]))
 
@@ -38,6 +39,15 @@ def _short(count: int) -> Callable[[Iterator[str]], list[str]]:
 def _sharing_a_prefix(supply: Iterator[str]) -> list[str]:
     prefix = long_prompt(supply, 495)
     return [f"{prefix}\n{long_prompt(supply, 16)}" for _ in range(4)]
+
+
+def _after_a_long_context(supply: Iterator[str]) -> list[str]:
+    context = long_prompt(supply, 1000, SMOLLM2_360M)
+    return [context, context]
+
+
+def _beating_llama(times: float) -> Targets:
+    return {"exact": {F16: times, EARLIER["exact"]: 1}, "fast": {Q8_0: times, EARLIER["fast"]: 1}}
 
 
 @dataclass(frozen=True)
@@ -59,7 +69,35 @@ class Workload:
         return self.body is FIRST_TOKEN
 
 
+def _sampled(prefix: str, model: str) -> dict[str, Workload]:
+    targets = _beating_llama(1.5)
+    return {
+        f"{prefix}top-p": Workload("1 client, top-p 0.95", NUCLEUS, _short(3), targets, 1, model),
+        f"{prefix}top-k": Workload("1 client, top-k 50", SAMPLED, _short(3), targets, 1, model),
+        f"{prefix}sampled-batch": Workload(
+            "8 clients, top-k 50", SAMPLED, _short(8), targets, 8, model
+        ),
+    }
+
+
 WORKLOADS = {
+    **_sampled("chat-", SMOLLM2),
+    "chat-prefill": Workload(
+        "first token after 512",
+        FIRST_TOKEN,
+        lambda supply: [long_prompt(supply, 512, SMOLLM2) for _ in range(2)],
+        {"exact": {F16: None, EARLIER["exact"]: 1}, "fast": {Q8_0: None, EARLIER["fast"]: 1}},
+        model=SMOLLM2,
+    ),
+    "context": Workload(
+        "1 client, top-k 50, after 1,000 cached tokens",
+        {**SAMPLED, "cache_prompt": True},
+        _after_a_long_context,
+        _beating_llama(1.3),
+        model=SMOLLM2_360M,
+        primed=True,
+    ),
+    **_sampled("", GPT2),
     "greedy": Workload(
         "1 client, 100 greedy tokens",
         GREEDY,
@@ -80,14 +118,14 @@ WORKLOADS = {
         {"exact": {TRANSFORMERS: 3.2, F16: 1.15}, "fast": {TRANSFORMERS: 4, Q8_0: 1.15}},
         clients=8,
     ),
-    "sampled-batch": Workload(
-        "8 clients, 100 tokens at temperature 0.9", SAMPLED, _short(8), clients=8
-    ),
     "prefill": Workload(
         "first token after 512",
         FIRST_TOKEN,
         lambda supply: [long_prompt(supply, 512) for _ in range(2)],
-        {"exact": {TRANSFORMERS: 1.5, F16: 1.2}},
+        {
+            "exact": {TRANSFORMERS: 1.5, F16: 1.2, EARLIER["exact"]: 1},
+            "fast": {Q8_0: None, EARLIER["fast"]: 1},
+        },
     ),
     "cached": Workload(
         "first token after 512, 496 of them cached",
@@ -104,7 +142,7 @@ WORKLOADS = {
         cold=True,
     ),
     "neo": Workload(
-        "gpt-neo-125m, 100 tokens at temperature 0.9",
+        "1 client, top-k 50",
         SAMPLED,
         _short(2),
         {"exact": {TRANSFORMERS: 3}},

@@ -46,8 +46,8 @@ class _EmptyCaches:
             process.send_signal(number)
             return process.wait(_PREPARE_SECONDS) != 0 and reached
 
-    def is_writing_graphs(self) -> bool:
-        return any((self.folder / "sagetext").glob("prepared/*.partial/*.onnx"))
+    def is_writing_weights(self) -> bool:
+        return any((self.folder / "sagetext").glob("prepared/*.partial/*.data"))
 
     def answer(self) -> str:
         with listening("serve", *_MODEL, env=self.environment) as server, open_http() as http:
@@ -63,7 +63,7 @@ def interrupted() -> Outcome:
             caches.hub.stalls = True
             cuts.append(caches.interrupt(number, caches.hub.stalled.is_set))
         for number in (signal.SIGINT, signal.SIGKILL):
-            cuts.append(caches.interrupt(number, caches.is_writing_graphs))
+            cuts.append(caches.interrupt(number, caches.is_writing_weights))
         answer = caches.answer()
     return Outcome(
         all(cuts) and answer == "right",
