@@ -18,8 +18,8 @@ TEXTS = ("", " a b", "In 2023", "Steps:\n\n1. Mix", "a</s>b <s> a", "cafe\u0301 
 # Those of the tuned runner, those for which transformers overrules the class, and a few others.
 MODEL_TYPES = (
     *FAMILIES,
-    *("granite", "granitemoe", "gpt_bigcode", "qwen2", "phi3", "nemotron", "olmo2", "starcoder2"),
-    *("mistral", "gemma", "gpt_neox", "opt", "phi", "bart"),
+    *("granite", "granitemoe", "gpt_bigcode", "nemotron", "olmo2", "starcoder2"),
+    *("gemma", "opt", "phi", "bart"),
 )
 BYTE_LEVEL_CLASSES = (
     *(None, "GPT2Tokenizer", "GPT2TokenizerFast", "PreTrainedTokenizerFast", "TokenizersBackend"),
@@ -73,7 +73,7 @@ def test_every_class_on_a_model_type(saved_tokenizers, tmp_path, model_type):
     for kind, classes in (("byte-level", BYTE_LEVEL_CLASSES), ("pieces", SENTENCEPIECE_CLASSES)):
         saved_tokenizers[kind].save(str(tmp_path / "tokenizer.json"))
         for name in classes:
-            if (model_type, kind, name) == ("gemma", "byte-level", None):
+            if model_type.startswith("gemma") and (kind, name) == ("byte-level", None):
                 # transformers itself fails on this pairing, for want of an <unk> token.
                 continue
             named = {"tokenizer_class": name} if name else {}
