@@ -36,6 +36,9 @@ AHEAD = 4096
 SUM_ROWS = 48
 # A step of the inner loop reads two cache lines: one input's weights in 32 bits, or two inputs'.
 STEP_BYTES = 2 * CACHE_LINE
+# A few passes over a panel take it in chunks that stay in the L1 cache. With more tiles than this
+# the arithmetic is the limit, and storing the sums between chunks would only add to it.
+_CHUNK_STEPS, _FEW_TILES = 32, 3
 
 
 @Kernel
@@ -55,7 +58,7 @@ def float_product(
 ) -> None:
     """target = source @ weights + bias, or with `adds`, target += that."""
     sums = sums.corner(task * SUM_ROWS)
-    steps = inputs if kind == "float32" else inputs // 2
+    steps = inputs // _depth(kind)
     for panel in share(panels, task, tasks):
         its_weights = weights + panel * steps * STEP_BYTES
         for first in span(0, rows, SUM_ROWS, plain=True):
@@ -86,57 +89,77 @@ def multiply_panel(
     """sums = source @ one panel, whose steps are `stride` bytes apart."""
     most = Emitting.processor.tile_rows
     tiles = (rows + (most - 1)) // most
-    for tile in span(0, tiles, plain=True):
-        first = rows * tile // tiles
-        count = rows * (tile + 1) // tiles - first
-        # Several tiles each prefetch their part of the next panel, so that memory is never idle.
-        pace = stride // tiles
-        ahead = weights + where(tiles > 1, steps * (stride + tile * pace), AHEAD)
-        for size in range(1, most + 1):
-            with when(count.equals(size)):
-                _tile(
-                    kind,
-                    size,
-                    source.corner(first),
-                    weights,
-                    stride,
-                    steps,
-                    ahead,
-                    pace,
-                    sums.corner(first),
-                )
+    several_passes = rows > sum(_columns(size) == PANEL for size in range(1, most + 1))
+    chunk = where(several_passes & (tiles <= _FEW_TILES), smaller(steps, _CHUNK_STEPS), steps)
+    for start in span(0, steps, chunk, plain=True):
+        length, its_weights = smaller(steps - start, chunk), weights + start * stride
+        inputs = source.corner(0, start * _depth(kind))
+        for tile in span(0, tiles, plain=True):
+            first = rows * tile // tiles
+            count = rows * (tile + 1) // tiles - first
+            # Each pass prefetches its part of the next chunk, so that memory is never idle.
+            pace = stride // tiles
+            ahead = its_weights + where(several_passes, length * (stride + tile * pace), AHEAD)
+            for size in range(1, most + 1):
+                with when(count.equals(size)):
+                    _tile(
+                        kind,
+                        [inputs[first + row] for row in range(size)],
+                        its_weights,
+                        stride,
+                        length,
+                        ahead,
+                        pace,
+                        sums.corner(first),
+                        adds=start > 0,
+                    )
+
+
+def _depth(kind: str) -> int:
+    """The inputs in one step."""
+    return 1 if kind == "float32" else 2
+
+
+def _columns(rows: int) -> int:
+    """The columns of a panel whose sums fit in the registers at once, for this many rows."""
+    lanes, most = Emitting.processor.lanes, Emitting.processor.tile_rows
+    columns = 2 * lanes
+    while columns < PANEL and 2 * columns * rows <= 2 * lanes * most * 2 // 3:
+        columns *= 2
+    return columns
 
 
 def _tile(
     kind: str,
-    rows: int,
-    source: Matrix,
+    inputs: list[Pointer],
     weights: Pointer,
     stride: Value,
     steps: Value,
     ahead: Pointer,
     pace: Value,
     sums: Matrix,
+    *,
+    adds: Value,
 ) -> None:
-    """Keeps the sums in registers. Where a panel's do not fit, it takes the columns in parts."""
-    processor = Emitting.processor
-    lanes, depth = processor.lanes, 1 if kind == "float32" else 2
-    columns = 2 * lanes
-    while columns < PANEL and 2 * columns * rows <= 2 * lanes * processor.tile_rows * 2 // 3:
-        columns *= 2
+    """Keeps the sums in registers. Where a panel's do not fit, it takes the columns in passes."""
+    lanes, depth, columns = Emitting.processor.lanes, _depth(kind), _columns(len(inputs))
+    passes, offsets = PANEL // columns, range(0, columns, lanes)
     # With narrow vectors and nothing to widen, the loop's own instructions would be the limit.
     unrolled = 2 if kind == "float32" and lanes < 16 else 1
-    inputs = [source[row] for row in range(rows)]
-    for column in span(0, PANEL, columns, plain=True):
-        offsets = range(0, columns, lanes)
+    pace = pace // passes
+    for number in span(0, passes, plain=True):
+        column, its_part = number * columns, ahead + number * steps * pace
         totals = [[Variable(0, vector(F32, lanes)) for _ in offsets] for _ in inputs]
+        with when(adds):
+            for row, its_totals in enumerate(totals):
+                for offset, total in zip(offsets, its_totals, strict=True):
+                    total.set(sums[row].load(column + offset, lanes))
         whole = steps - steps % unrolled
         loops: list[tuple[Operand, Value, int]] = [(0, whole, unrolled), (whole, steps, 1)]
         for start, stop, count in loops[:unrolled]:
             for step in span(start, stop, count, plain=True):
-                # Where the columns are taken in parts, each part prefetches its own cache lines.
-                for line in range(0, count * STEP_BYTES * columns // PANEL, CACHE_LINE):
-                    (ahead + step * pace + column * (count * STEP_BYTES // PANEL) + line).prefetch()
+                for line in range(0, count * STEP_BYTES // passes, CACHE_LINE):
+                    (its_part + step * pace + line).prefetch()
                 for n, part in itertools.product(range(count), range(depth)):
                     at = weights + (step + n) * stride
                     loaded = [_weights(kind, at, part, column + each, lanes) for each in offsets]

@@ -17,10 +17,13 @@ from sagetext.engine.kernels.values import (
     I32,
     Emitting,
     Matrix,
+    Operand,
     Pointer,
     Value,
+    Variable,
     as_type,
     call,
+    intrinsic,
     larger,
     smaller,
     vector,
@@ -29,10 +32,14 @@ from sagetext.engine.kernels.values import (
 IntegerKind = Literal["int8", "int4"]
 
 BLOCK = 32
-BLOCK_BYTES = {"int8": 2 * PANEL + BLOCK * PANEL, "int4": 2 * PANEL + BLOCK * PANEL // 2}
+_SCALE_BYTES = 2 * PANEL
+BLOCK_BYTES = {"int8": _SCALE_BYTES + BLOCK * PANEL, "int4": _SCALE_BYTES + BLOCK * PANEL // 2}
 # A block of one row's activations is its scale, a correction for the weights being unsigned, and
 # room for 32 values in 16 bits. The rows of one block lie together.
 ACTIVATION_WORDS = 2 + BLOCK // 2
+# The words that hold one column's weights in a block.
+_WORDS = {"int8": BLOCK // 4, "int4": BLOCK // 8}
+_TILE_ROWS = 4
 _PAIR_DOTS = {
     "avx512": "llvm.x86.avx512.pmaddw.d.512",
     "avx2": "llvm.x86.avx2.pmadd.wd",
@@ -77,6 +84,7 @@ def integer_product(
 ) -> None:
     """As `float_product`. `source` is from `quantize`, and `scales` has one for each column."""
     sums = sums.corner(task * SUM_ROWS)
+    add_block = _add_block if Emitting.processor.byte_dot else _add_block_in_tiles
     for panel in share(panels, task, tasks):
         for first in span(0, rows, SUM_ROWS, plain=True):
             count = smaller(rows - first, SUM_ROWS)
@@ -84,11 +92,8 @@ def integer_product(
                 sums[row][0] = as_type(0, vector(F32, PANEL))
             for block in span(0, blocks, plain=True):
                 stored = weights + (panel * blocks + block) * BLOCK_BYTES[kind]
-                with when(first.equals(0)):
-                    for line in range(0, BLOCK_BYTES[kind], CACHE_LINE):
-                        (stored + AHEAD + line).prefetch()
                 activations = source + (block * rows + first) * ACTIVATION_WORDS
-                _add_block(kind, stored, activations, count, sums)
+                add_block(kind, stored, activations, count, sums)
             for row in span(0, count, plain=True):
                 result = sums[row].load(0, PANEL) * scales.load(panel * PANEL, PANEL)
                 result += bias.load(panel * PANEL, PANEL)
@@ -99,10 +104,14 @@ def _add_block(kind: str, stored: Pointer, activations: Pointer, rows: Value, su
     """Unpacks two vectors' columns of the block once, and then uses them for every row."""
     processor = Emitting.processor
     lanes = processor.lanes
+    _prefetch(stored + AHEAD, BLOCK_BYTES[kind])
     for start in span(0, PANEL, 2 * lanes, plain=True):
         columns = start, start + lanes
         scales = [stored.view(I16).load(column, lanes).to(F32) for column in columns]
-        weights = [_unpack(kind, (stored + 2 * PANEL).view(I32) + column) for column in columns]
+        weights = [
+            [each for n in range(_WORDS[kind]) for each in _unpack(kind, stored, n, column)]
+            for column in columns
+        ]
         for row in span(0, rows, plain=True):
             block = activations + row * ACTIVATION_WORDS
             words = block.view(I32)
@@ -115,19 +124,65 @@ def _add_block(kind: str, stored: Pointer, activations: Pointer, rows: Value, su
                     for total, weight in zip(totals, operands, strict=True)
                 ]
             for column, scale, total in zip(columns, scales, totals, strict=True):
-                sums[row][column] = sums[row].load(column, lanes) + total.to(F32) * (
-                    scale * block[0]
-                )
+                _add_scaled(total, scale * block[0], sums[row] + column)
 
 
-def _unpack(kind: str, words: Pointer) -> list[Value]:
-    """One vector of columns, as the operands that this processor's dot product takes."""
+def _add_block_in_tiles(
+    kind: str, stored: Pointer, activations: Pointer, rows: Value, sums: Matrix
+) -> None:
+    """Widened to 16 bits, the weights do not fit in the registers, so a few rows' totals do."""
+    for first in span(0, rows, _TILE_ROWS, plain=True):
+        count = smaller(rows - first, _TILE_ROWS)
+        for size in range(1, _TILE_ROWS + 1):
+            with when(count.equals(size)):
+                blocks = [activations + (first + row) * ACTIVATION_WORDS for row in range(size)]
+                _add_tile(kind, stored, blocks, sums.corner(first))
+
+
+def _add_tile(kind: str, stored: Pointer, blocks: list[Pointer], sums: Matrix) -> None:
+    lanes = Emitting.processor.lanes
+    width = min(PANEL, lanes * (4 if len(blocks) == 1 else 2))
+    _prefetch(stored + AHEAD, _SCALE_BYTES)
+    for start in span(0, PANEL, width, plain=True):
+        columns = [start + offset for offset in range(0, width, lanes)]
+        totals = [
+            [Variable(block.view(I32)[1], vector(I32, lanes)) for _ in columns] for block in blocks
+        ]
+        for word in span(0, _WORDS[kind], plain=True):
+            # Prefetches that are spread among the arithmetic stall it less than a burst does.
+            words_read = start * _WORDS[kind] + word * width
+            _prefetch(stored + (AHEAD + _SCALE_BYTES) + words_read * 4, width * 4)
+            weights = [_unpack(kind, stored, word, column) for column in columns]
+            for n, operands in enumerate(zip(*weights, strict=True)):
+                for block, its_totals in zip(blocks, totals, strict=True):
+                    pair = (block.view(I32) + word * len(weights[0]))[2 + n]
+                    for total, weight in zip(its_totals, operands, strict=True):
+                        total.set(_fenced(_dot(total, weight, as_type(pair, vector(I32, lanes)))))
+        for n, column in enumerate(columns):
+            scale = stored.view(I16).load(column, lanes).to(F32)
+            for row, block in enumerate(blocks):
+                _add_scaled(totals[row][n], scale * block[0], sums[row] + column)
+
+
+def _prefetch(start: Pointer, size: int) -> None:
+    for line in range(0, size, CACHE_LINE):
+        (start + line).prefetch()
+
+
+def _fenced(total: Value) -> Value:
+    """Stops LLVM from regrouping the additions, which would take more registers than there are."""
+    return intrinsic("llvm.arithmetic.fence", total.view(F32)).view(I32)
+
+
+def _add_scaled(total: Value, scale: Value, place: Pointer) -> None:
+    place[0] = place.load(0, Emitting.processor.lanes) + total.to(F32) * scale
+
+
+def _unpack(kind: str, stored: Pointer, word: Operand, column: Value) -> list[Value]:
+    """One word of each column in a vector, as the operands of this processor's dot product."""
     processor = Emitting.processor
-    if kind == "int8":
-        fours = [words.load(n * PANEL, processor.lanes) for n in range(BLOCK // 4)]
-    else:
-        eights = [words.load(n * PANEL, processor.lanes) for n in range(BLOCK // 8)]
-        fours = [(each << shift) & ~0x0F0F0F0F for each in eights for shift in (0, 4)]
+    packed = ((stored + _SCALE_BYTES).view(I32) + column).load(word * PANEL, processor.lanes)
+    fours = [packed] if kind == "int8" else [(packed << shift) & ~0x0F0F0F0F for shift in (0, 4)]
     if processor.byte_dot == "sdot":
         return [each ^ ~0x7F7F7F7F for each in fours]
     if processor.byte_dot == "vnni":
