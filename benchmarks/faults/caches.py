@@ -47,7 +47,7 @@ class _EmptyCaches:
             return process.wait(_PREPARE_SECONDS) != 0 and reached
 
     def is_writing_weights(self) -> bool:
-        return any((self.folder / "sagetext").glob("prepared/*.partial/*.data"))
+        return any((self.folder / "sagetext").glob("prepared/*.partial-*/folder/*.data"))
 
     def answer(self) -> str:
         with listening("serve", *_MODEL, env=self.environment) as server, open_http() as http:
