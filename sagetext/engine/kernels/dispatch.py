@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import ir
 
 from sagetext.engine.kernels.language import Int, Ints, Kernel, as_long_as, function, span, when
-from sagetext.engine.kernels.products import AHEAD, CACHE_LINE
+from sagetext.engine.kernels.products import AHEAD, CACHE_LINE, prefetch_lines
 from sagetext.engine.kernels.values import (
     I8,
     I32,
@@ -101,8 +101,7 @@ def _run_task(shared: Pointer, ticket: Value) -> None:
     fetched, spins = Variable(0), Variable(0)
     with as_long_as(lambda: _acquire(shared + DONE) < ticket - task):
         with when((fetched < _HEAD_START) & (stage[3] > 0)):
-            for line in range(0, 8 * CACHE_LINE, CACHE_LINE):
-                (weights + fetched + line).prefetch()
+            prefetch_lines(weights + fetched, 8 * CACHE_LINE)
             fetched += 8 * CACHE_LINE
         _relax(shared, spins)
     with when(stage[3] > 0):

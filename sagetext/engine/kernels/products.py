@@ -69,6 +69,11 @@ def float_product(
                 write_result(result, target[first + row] + panel * PANEL, adds)
 
 
+def prefetch_lines(start: Pointer, size: int) -> None:
+    for line in range(0, size, CACHE_LINE):
+        (start + line).prefetch()
+
+
 def write_result(result: Value, place: Pointer, adds: Value) -> None:
     total = Variable(result)
     with when(adds > 0):
@@ -89,7 +94,8 @@ def multiply_panel(
     """sums = source @ one panel, whose steps are `stride` bytes apart."""
     most = Emitting.processor.tile_rows
     tiles = (rows + (most - 1)) // most
-    several_passes = rows > sum(_columns(size) == PANEL for size in range(1, most + 1))
+    most_in_one_pass = sum(_columns(size) == PANEL for size in range(1, most + 1))
+    several_passes = rows > most_in_one_pass
     chunk = where(several_passes & (tiles <= _FEW_TILES), smaller(steps, _CHUNK_STEPS), steps)
     for start in span(0, steps, chunk, plain=True):
         length, its_weights = smaller(steps - start, chunk), weights + start * stride
@@ -158,8 +164,7 @@ def _tile(
         loops: list[tuple[Operand, Value, int]] = [(0, whole, unrolled), (whole, steps, 1)]
         for start, stop, count in loops[:unrolled]:
             for step in span(start, stop, count, plain=True):
-                for line in range(0, count * STEP_BYTES // passes, CACHE_LINE):
-                    (its_part + step * pace + line).prefetch()
+                prefetch_lines(its_part + step * pace, count * STEP_BYTES // passes)
                 for n, part in itertools.product(range(count), range(depth)):
                     at = weights + (step + n) * stride
                     loaded = [_weights(kind, at, part, column + each, lanes) for each in offsets]

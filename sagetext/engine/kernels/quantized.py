@@ -9,7 +9,7 @@ from typing import Literal
 
 from sagetext.engine.kernels.arithmetic import ROUNDER
 from sagetext.engine.kernels.language import Bytes, Floats, Int, Kernel, share, span, when
-from sagetext.engine.kernels.products import AHEAD, CACHE_LINE, PANEL, SUM_ROWS, write_result
+from sagetext.engine.kernels.products import AHEAD, PANEL, SUM_ROWS, prefetch_lines, write_result
 from sagetext.engine.kernels.values import (
     F32,
     I8,
@@ -104,7 +104,7 @@ def _add_block(kind: str, stored: Pointer, activations: Pointer, rows: Value, su
     """Unpacks two vectors' columns of the block once, and then uses them for every row."""
     processor = Emitting.processor
     lanes = processor.lanes
-    _prefetch(stored + AHEAD, BLOCK_BYTES[kind])
+    prefetch_lines(stored + AHEAD, BLOCK_BYTES[kind])
     for start in span(0, PANEL, 2 * lanes, plain=True):
         columns = start, start + lanes
         scales = [stored.view(I16).load(column, lanes).to(F32) for column in columns]
@@ -142,7 +142,7 @@ def _add_block_in_tiles(
 def _add_tile(kind: str, stored: Pointer, blocks: list[Pointer], sums: Matrix) -> None:
     lanes = Emitting.processor.lanes
     width = min(PANEL, lanes * (4 if len(blocks) == 1 else 2))
-    _prefetch(stored + AHEAD, _SCALE_BYTES)
+    prefetch_lines(stored + AHEAD, _SCALE_BYTES)
     for start in span(0, PANEL, width, plain=True):
         columns = [start + offset for offset in range(0, width, lanes)]
         totals = [
@@ -151,7 +151,7 @@ def _add_tile(kind: str, stored: Pointer, blocks: list[Pointer], sums: Matrix) -
         for word in span(0, _WORDS[kind], plain=True):
             # Prefetches that are spread among the arithmetic stall it less than a burst does.
             words_read = start * _WORDS[kind] + word * width
-            _prefetch(stored + (AHEAD + _SCALE_BYTES) + words_read * 4, width * 4)
+            prefetch_lines(stored + (AHEAD + _SCALE_BYTES) + words_read * 4, width * 4)
             weights = [_unpack(kind, stored, word, column) for column in columns]
             for n, operands in enumerate(zip(*weights, strict=True)):
                 for block, its_totals in zip(blocks, totals, strict=True):
@@ -162,11 +162,6 @@ def _add_tile(kind: str, stored: Pointer, blocks: list[Pointer], sums: Matrix) -
             scale = stored.view(I16).load(column, lanes).to(F32)
             for row, block in enumerate(blocks):
                 _add_scaled(totals[row][n], scale * block[0], sums[row] + column)
-
-
-def _prefetch(start: Pointer, size: int) -> None:
-    for line in range(0, size, CACHE_LINE):
-        (start + line).prefetch()
 
 
 def _fenced(total: Value) -> Value:
