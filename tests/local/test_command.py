@@ -123,7 +123,7 @@ def test_preparing_shows_progress_and_sigterm_leaves_nothing_half_made(
     assert local.returncode == 130
     assert log.strip()
     assert "Traceback" not in log
-    for unfinished in ("*.partial", "*.data", ".out.*", "out"):
+    for unfinished in ("*.partial*", "*.data", ".out.*", "out"):
         assert not any(tmp_path.rglob(unfinished))
 
 
