@@ -20,7 +20,7 @@ from sagetext.server.protocols.openai import chat as openai_chat
 from sagetext.server.protocols.openai import completions, models, responses
 from sagetext.server.protocols.openai.responses_input import ResponsesRequest
 from sagetext.server.state import Call, ServerState
-from sagetext.server.tasks.base import Embedder
+from sagetext.server.tasks.retrieval import Embedder
 from sagetext.server.work import Work
 
 

@@ -15,7 +15,7 @@ from sagetext.server.predict_thread import BatchedPrediction
 from sagetext.server.protocols import fields
 from sagetext.server.protocols.encoding import EncodingRequest, Texts, advising, wrong_task
 from sagetext.server.state import Call, ServerState
-from sagetext.server.tasks.base import Embedder
+from sagetext.server.tasks.retrieval import Embedder
 from sagetext.server.work import Work
 
 Vectors = NDArray[np.float32]

@@ -18,7 +18,7 @@ from sagetext.server.protocols.embeddings import VectorOptions, Vectors, embeddi
 from sagetext.server.protocols.gettext import request_for
 from sagetext.server.protocols.predict import Predictions, classifying_work
 from sagetext.server.state import Call, ServerState
-from sagetext.server.tasks.base import Embedder
+from sagetext.server.tasks.retrieval import Embedder
 from sagetext.server.work import Answer, Generation, Work
 
 VERSION = "1"

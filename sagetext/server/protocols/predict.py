@@ -13,8 +13,8 @@ from sagetext.server.protocols import fields
 from sagetext.server.protocols.embeddings import EmbeddingsRequest, Vectors, embedding_work
 from sagetext.server.protocols.encoding import wrong_task
 from sagetext.server.state import Call, ServerState
-from sagetext.server.tasks.base import Embedder
 from sagetext.server.tasks.classification import Classifier
+from sagetext.server.tasks.retrieval import Embedder
 from sagetext.server.work import Work
 
 Predictions = list[dict[str, Any]]

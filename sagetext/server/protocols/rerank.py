@@ -13,7 +13,7 @@ from sagetext.server.predict_thread import BatchedPrediction
 from sagetext.server.protocols import fields
 from sagetext.server.protocols.encoding import EncodingRequest, Texts, advising, wrong_task
 from sagetext.server.state import Call, ServerState
-from sagetext.server.tasks.base import Reranker
+from sagetext.server.tasks.retrieval import Reranker
 from sagetext.server.work import Work
 
 _EXAMPLE = ["Paris is the capital of France.", "A cat slept."]

@@ -5,6 +5,8 @@ from abc import abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from sagetext.contract.errors import ApiError, SagetextError
 from sagetext.contract.logs import log
 from sagetext.host.atomic import link_or_copy
@@ -21,6 +23,15 @@ if TYPE_CHECKING:
 RECORD = "sagetext-encoder.json"
 _VERSION = 1
 _FIX = "Prepare it again with `sagetext prepare`."
+
+
+class EncoderPredictor(Predictor):
+    def __init__(self, encoder: "Encoder") -> None:
+        self._encoder, self._reader, self._steps = encoder, encoder.reader, encoder.steps
+        self.max_tokens, self.slice_tokens = encoder.reader.max_tokens, encoder.slice_tokens
+
+    def close(self) -> None:
+        self._encoder.close()
 
 
 class EncoderTask(ServedTask):
@@ -53,8 +64,6 @@ class EncoderTask(ServedTask):
         return self._open(files, options, record.get("statistics"))
 
     def _open(self, files: "ModelFiles", options: ServerOptions, statistics: Any) -> Predictor:
-        import numpy as np
-
         from sagetext.engine.encoder.model import Encoder, runs_on_kernels
         from sagetext.models.fingerprint import fingerprint
 

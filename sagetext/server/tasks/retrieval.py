@@ -11,8 +11,8 @@ from sagetext.contract.errors import ApiError, SagetextError, did_you_mean
 from sagetext.contract.request.form import refusal
 from sagetext.contract.tasks import EMBEDDING, RERANK
 from sagetext.engine.encoder.inputs import Encoded, Truncation, cut, shares
-from sagetext.server.tasks.base import Embedder, OutputTensor, Reranker
-from sagetext.server.tasks.encoding import EncoderTask, too_long
+from sagetext.server.tasks.base import OutputTensor, Predictor
+from sagetext.server.tasks.encoding import EncoderPredictor, EncoderTask, too_long
 
 if TYPE_CHECKING:
     from sagetext.engine.encoder.model import Encoder
@@ -24,32 +24,32 @@ class Embedding(EncoderTask):
     task = EMBEDDING
     mark = "sagetext-embedder"
 
-    def _predictor(self, encoder: "Encoder", files: "ModelFiles") -> Embedder:
-        return _Embedder(encoder)
+    def _predictor(self, encoder: "Encoder", files: "ModelFiles") -> Predictor:
+        return Embedder(encoder)
 
 
 class Reranking(EncoderTask):
     task = RERANK
     mark = "sagetext-reranker"
 
-    def _predictor(self, encoder: "Encoder", files: "ModelFiles") -> Reranker:
-        reranker = _Reranker(encoder)
+    def _predictor(self, encoder: "Encoder", files: "ModelFiles") -> Predictor:
         if (count := len(encoder.run([encoder.reader.joined([0], [0])])[0])) != 1:
             raise SagetextError(
                 f"{files.folder} gives {count} scores for a pair, and reranking needs one. "
                 "Use a cross-encoder with one label."
             )
-        return reranker
+        return Reranker(encoder)
 
 
-class _Embedder(Embedder):
+class Embedder(EncoderPredictor):
     task = EMBEDDING
     output_tensors = MappingProxyType({"embedding": OutputTensor("FP32", "embedding")})
 
     def __init__(self, encoder: "Encoder") -> None:
-        self._encoder, self._reader, self._steps = encoder, encoder.reader, encoder.steps
-        self.max_tokens, self.slice_tokens = encoder.reader.max_tokens, encoder.slice_tokens
+        super().__init__(encoder)
+        # What goes before a text, by name.
         self.prompts = {"query": "", "document": "", **self._steps.prompts}
+        # Whether its vectors have unit length.
         self.normalizes = bool(self._steps.later) and self._steps.later[-1].kind == "Normalize"
         self.dimensions = len(encoder.run([self._reader.joined([0])])[0][: self._steps.dimensions])
 
@@ -61,6 +61,10 @@ class _Embedder(Embedder):
         truncate: Truncation | None = None,
         field: str = "input",
     ) -> list[Encoded]:
+        """Refuses an unknown prompt, and unless it may truncate, a text that is too long.
+
+        With no `prompt_name`, a text gets the model's default prompt, if there is one.
+        """
         if prompt_name is not None and prompt_name not in self.prompts:
             hint = did_you_mean(prompt_name, list(self.prompts))
             raise refusal("prompt_name", f"is {prompt_name[:100]!r}. {hint}")
@@ -92,17 +96,10 @@ class _Embedder(Embedder):
             vectors = list(map(unit, vectors)) if self.normalizes else vectors
         return np.array(vectors, np.float32).reshape(len(inputs), self.dimensions)
 
-    def close(self) -> None:
-        self._encoder.close()
 
-
-class _Reranker(Reranker):
+class Reranker(EncoderPredictor):
     task = RERANK
     output_tensors = MappingProxyType({"score": OutputTensor("FP32", "score")})
-
-    def __init__(self, encoder: "Encoder") -> None:
-        self._encoder, self._reader = encoder, encoder.reader
-        self.max_tokens, self.slice_tokens = encoder.reader.max_tokens, encoder.slice_tokens
 
     def tokenize(
         self,
@@ -113,8 +110,12 @@ class _Reranker(Reranker):
         max_document_tokens: int | None = None,
         field: str = "documents",
     ) -> list[Encoded]:
+        """Refuses a pair that is too long, unless it may truncate the longer of the two.
+
+        Before that, each document is cut to `max_document_tokens`.
+        """
         reader, side, room = self._reader, truncate or "right", self._reader.room(2)
-        (asked,) = reader.ids([self._encoder.steps.default_prompt + query], side)
+        (asked,) = reader.ids([self._steps.default_prompt + query], side)
         if not truncate and len(query) > reader.most_characters:
             raise too_long("query", "query", f"{len(query)} characters", self.max_tokens)
         if not truncate and len(asked) > room:
@@ -138,12 +139,10 @@ class _Reranker(Reranker):
         return np.array(self._encoder.run(inputs), np.float32).reshape(len(inputs))
 
     def activate(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The scores of sentence-transformers: a sigmoid, unless the model names another."""
         from sagetext.engine.encoder.pooling import ACTIVATIONS
 
-        return ACTIVATIONS[self._encoder.steps.activation](logits)
-
-    def close(self) -> None:
-        self._encoder.close()
+        return ACTIVATIONS[self._steps.activation](logits)
 
 
 def _refuse_huge(reader: "Reader", texts: Sequence[str], field: str) -> None:
