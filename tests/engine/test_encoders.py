@@ -87,7 +87,8 @@ def test_each_familys_labels(tmp_path, family, labels, problem):
     folder = make_encoder(tmp_path, family, labels=labels, problem_type=problem)
     expected = pipeline(CLASSIFICATION, str(folder))(TEXTS[:4])
     with loaded(folder, CLASSIFICATION) as model:
-        assert model.classify(TEXTS[:4]) == [pytest.approx(each, abs=2e-5) for each in expected]
+        predictions = model.classify(model.tokenize(TEXTS[:4]))
+        assert predictions == [pytest.approx(each, abs=2e-5) for each in expected]
 
 
 @pytest.mark.parametrize("include_prompt", [True, False])
@@ -309,7 +310,7 @@ def test_a_released_classifier_opens_with_neither_torch_nor_transformers(tmp_pat
         "import sys, json, pathlib; sys.modules.update(torch=None, transformers=None)\n"
         "from sagetext.server.loading import ServerOptions, load_model\n"
         "model = load_model(pathlib.Path(sys.argv[1]), ServerOptions(precision='fast'))\n"
-        "print(json.dumps([model.precision, model.classify(sys.argv[2:])]))"
+        "print(json.dumps([model.precision, model.classify(model.tokenize(sys.argv[2:]))]))"
     )
     texts = ["I really enjoyed this", "It was long."]
     output = subprocess.check_output([sys.executable, "-c", program, tmp_path, *texts], cwd=ROOT)

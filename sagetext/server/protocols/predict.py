@@ -1,7 +1,6 @@
 """`/predict`: a user's handler, or a task other than generation."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 from pydantic import Field
@@ -25,25 +24,6 @@ class PredictRequest(fields.Body):
         description="Any JSON for a handler. A text, or a list of them, for a classifier.",
         examples=["I really enjoyed this"],
     )
-
-
-@dataclass(frozen=True)
-class _CountedText:
-    text: str
-    tokens: int
-
-    def __len__(self) -> int:
-        return self.tokens
-
-
-@dataclass(frozen=True)
-class _Classify:
-    """Two for the same classifier are equal, so their requests share batches."""
-
-    classifier: Classifier
-
-    def __call__(self, batch: Sequence[_CountedText]) -> Predictions:
-        return self.classifier.classify([one.text for one in batch])
 
 
 def plan(state: ServerState, call: Call) -> Work:
@@ -84,6 +64,5 @@ def classifying_work(
     classifier = state.predictor
     if not isinstance(classifier, Classifier):
         raise wrong_task(state, CLASSIFICATION)
-    inputs = list(map(_CountedText, texts, classifier.count_tokens(texts, field)))
-    run = _Classify(classifier)
+    inputs, run = classifier.tokenize(texts, field), classifier.classify
     return BatchedPrediction(state.predict_thread, run, inputs, classifier.slice_tokens, word)

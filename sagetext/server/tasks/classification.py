@@ -3,8 +3,12 @@
 import copy
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Sequence, Sized
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from sagetext.contract.request.form import refusal
 from sagetext.contract.tasks import CLASSIFICATION
@@ -15,7 +19,7 @@ from sagetext.engine.resources import thread_count
 from sagetext.host.extras import require_extra
 from sagetext.server.options import ServerOptions
 from sagetext.server.tasks.base import OutputTensor, Predictor
-from sagetext.server.tasks.encoding import EncoderTask
+from sagetext.server.tasks.encoding import EncoderPredictor, EncoderTask
 
 if TYPE_CHECKING:
     from sagetext.engine.encoder.model import Encoder
@@ -46,55 +50,45 @@ class Classifier(Predictor, ABC):
     output_tensors = MappingProxyType(
         {"label": OutputTensor("BYTES"), "score": OutputTensor("FP32", SCORE)}
     )
-    # About how many tokens make a call short enough for other requests to wait on it.
     slice_tokens = 512
-    _max_tokens: int
 
-    def count_tokens(self, texts: list[str], field: str = "input") -> list[int]:
-        """Refuses texts that are too many or too long. Any thread may call it."""
+    def tokenize(self, texts: list[str], field: str = "input") -> list[Sized]:
+        """Refuses texts that are too many or too long."""
         if not 1 <= len(texts) <= MAX_TEXTS:
             raise refusal(field, f"has {len(texts)} texts. Send 1 to {MAX_TEXTS}")
-        return [self._checked_length(text, field) for text in texts]
+        return [self._checked(text, field) for text in texts]
 
-    def _checked_length(self, text: str, field: str) -> int:
-        if len(text) > self._max_tokens * LONGEST_TOKEN:
+    def _checked(self, text: str, field: str) -> Sized:
+        if len(text) > self.max_tokens * LONGEST_TOKEN:
             size = f"{len(text)} characters"
-        elif 0 < (tokens := self._count(text)) <= self._max_tokens:
-            return tokens
+        elif 0 < len(encoded := self._encode(text)) <= self.max_tokens:
+            return encoded
         else:
-            size = f"{tokens} tokens"
-        raise refusal(field, f"has a text of {size}. Send 1 to {self._max_tokens} tokens in each")
+            size = f"{len(encoded)} tokens"
+        raise refusal(field, f"has a text of {size}. Send 1 to {self.max_tokens} tokens in each")
 
     @abstractmethod
-    def _count(self, text: str) -> int: ...
+    def _encode(self, text: str) -> Sized:
+        """An input for `classify`, whose length is its count of tokens."""
 
     @abstractmethod
-    def classify(self, texts: list[str]) -> list[dict[str, Any]]:
-        """The likeliest `label` of each text, with its `score`. The texts have been counted."""
+    def classify(self, inputs: Sequence[Any]) -> list[dict[str, Any]]:
+        """The likeliest `label` of each input, with its `score`."""
 
 
-class _TunedClassifier(Classifier):
+class _TunedClassifier(Classifier, EncoderPredictor):
     def __init__(self, encoder: "Encoder", config: dict[str, Any]) -> None:
-        self._encoder, self._max_tokens = encoder, encoder.reader.max_tokens
-        self.slice_tokens = encoder.slice_tokens
+        super().__init__(encoder)
         self._labels, self._problem = config.get("id2label") or {}, config.get("problem_type")
 
-    def close(self) -> None:
-        self._encoder.close()
+    def _encode(self, text: str) -> Encoded:
+        return self._reader.joined(*self._reader.ids([text]))
 
-    def _count(self, text: str) -> int:
-        return len(self._encode([text])[0])
-
-    def _encode(self, texts: list[str]) -> list[Encoded]:
-        return list(map(self._encoder.reader.joined, self._encoder.reader.ids(texts)))
-
-    def classify(self, texts: list[str]) -> list[dict[str, Any]]:
-        import numpy as np
-
+    def classify(self, inputs: Sequence[Encoded]) -> list[dict[str, Any]]:
         from sagetext.engine.encoder.pooling import ACTIVATIONS
 
         predictions = []
-        for logits in self._encoder.run(self._encode(texts)):
+        for logits in self._encoder.run(inputs):
             best = int(logits.argmax())
             if self._problem == "regression":
                 score = logits[best]
@@ -105,6 +99,15 @@ class _TunedClassifier(Classifier):
             label = self._labels.get(str(best), f"LABEL_{best}")
             predictions.append({"label": label, "score": float(score)})
         return predictions
+
+
+@dataclass(frozen=True)
+class _CountedText:
+    text: str
+    tokens: int
+
+    def __len__(self) -> int:
+        return self.tokens
 
 
 class _PipelineClassifier(Classifier):
@@ -137,13 +140,14 @@ class _PipelineClassifier(Classifier):
             getattr(self._pipeline.model.config, "max_position_embeddings", None),
             options.max_prompt_tokens,
         )
-        self._max_tokens = min(limit for limit in limits if limit)
+        self.max_tokens = min(limit for limit in limits if limit)
 
-    def _count(self, text: str) -> int:
+    def _encode(self, text: str) -> _CountedText:
         with self._counting:
-            return len(self._tokenizer(text, verbose=False)["input_ids"])
+            return _CountedText(text, len(self._tokenizer(text, verbose=False)["input_ids"]))
 
-    def classify(self, texts: list[str]) -> list[dict[str, Any]]:
+    def classify(self, inputs: Sequence[_CountedText]) -> list[dict[str, Any]]:
+        texts = [one.text for one in inputs]
         # Texts share a batch by padding, which a model such as GPT-2 has no token for.
         pads = self._tokenizer.pad_token and self._pipeline.model.config.pad_token_id is not None
         with self._turns:
