@@ -6,7 +6,6 @@ from pathlib import Path
 
 from sagetext.catalog.hosting import Hosting
 from sagetext.catalog.instances import Instance
-from sagetext.contract.tasks import Task
 from sagetext.engine.loading import DRAFT_FOLDER
 from sagetext.engine.prepared import PreparedModel, is_prepared
 from sagetext.engine.prepared_adapter import PreparedAdapter
@@ -68,8 +67,10 @@ def _plan(options: ServerOptions) -> MemoryPlan:
         return MemoryPlan()
     task = served_task(options.task, folder).task
     prepared = PreparedModel.describe(folder) if task.generates and is_prepared(folder) else None
-    precision = prepared.precision if prepared else options.precision
-    model = Dimensions(read_config(folder)) if prepared else _checkpoint(folder, task)
+    if prepared:
+        precision, model = prepared.precision, Dimensions(read_config(folder))
+    else:
+        precision, model = options.precision, Dimensions.of(check_folder(folder, task.name))
     workload = Workload(model, precision, options.engine, task.name)
     on_gpu = options.instance if options.engine.device == "cuda" else None
     plan = workload.plan(on_gpu or Instance("cpu"))
@@ -79,10 +80,6 @@ def _plan(options: ServerOptions) -> MemoryPlan:
     folders = filter(None, (folder, options.engine.draft_model or folder / DRAFT_FOLDER))
     files = (file for each in folders for file in each.glob("*") if file.is_file())
     return replace(plan, weight_bytes=sum(file.stat().st_size for file in files))
-
-
-def _checkpoint(folder: Path, task: Task) -> Dimensions:
-    return Dimensions.of(check_folder(folder, task.name))
 
 
 def _memory(options: ServerOptions) -> int:

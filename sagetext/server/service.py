@@ -9,7 +9,7 @@ from concurrent import futures
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sagetext.contract.attributes import MAIN_MODEL, MODEL, PRECISION, WEIGHTS
-from sagetext.contract.errors import ApiError, SagetextError
+from sagetext.contract.errors import SERVER_STOPPING, ApiError, SagetextError
 from sagetext.contract.limits import MAX_SERVERLESS_REPLY_BYTES
 from sagetext.server.adapted import AdaptedEngine
 from sagetext.server.exchange import Exchange, Reply
@@ -114,7 +114,7 @@ class Service:
             exchange, woken = Exchange(request_id, deadline, cache_scope, model), threading.Event()
             with self._starting:
                 if self._closed:
-                    exchange.fail(_stopping())
+                    exchange.fail(stopping())
                 else:
                     self._exchanges.add(exchange)
                     exchange.start(self.models, path, body, woken.set)
@@ -126,7 +126,7 @@ class Service:
         with self._starting:
             self._closed = True
             for exchange in self._exchanges:
-                exchange.interrupt(_stopping())
+                exchange.interrupt(stopping())
         for parts in (self._threads, self.engines, self._predictors):
             for part in parts:
                 part.close()
@@ -174,8 +174,8 @@ def _generate_with(
     state.attributes = {WEIGHTS: engine.info.weights, PRECISION: engine.info.precision}
 
 
-def _stopping() -> ApiError:
-    return ApiError(503, "The server is stopping. Try again.")
+def stopping() -> ApiError:
+    return ApiError(503, SERVER_STOPPING, retry_after=1)
 
 
 def _await_reply(exchange: Exchange, woken: threading.Event) -> Reply:

@@ -11,7 +11,7 @@ from sagetext.contract.request.output_format import OutputFormat
 from sagetext.contract.sse import DONE
 from sagetext.engine.job import Job
 from sagetext.engine.requests import Delta, FinishReason, GenerationRequest, Token
-from sagetext.server.generating.checking import CheckedEvents, check_format, compile_format
+from sagetext.server.generating.checking import CheckedEvents, Event, check_format, compile_format
 from sagetext.server.generating.reply_size import TokenBytes, within_reply_limit
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from sagetext.server.generating.text_model import TextModel
 
 # Called from any thread. An exception or None is the last event.
-OnEvent = Callable[[Delta | Exception | None], None]
+OnEvent = Callable[[Event], None]
 Cancel = Callable[[], object]
 
 
@@ -183,6 +183,10 @@ class Generation(Work):
         output.cached_tokens = max(output.cached_tokens, delta.cached_tokens)
         self.generated_tokens += len(delta.tokens)
         return self.events(delta) if self.streams else ()
+
+    @property
+    def usage(self) -> dict[str, int]:
+        return {"prompt_tokens": self.prompt_tokens, "completion_tokens": self.generated_tokens}
 
     @property
     def cached_tokens(self) -> int:

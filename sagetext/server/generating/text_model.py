@@ -1,7 +1,8 @@
 """The engine as the protocols see it: text in, and limits refused in the caller's own words."""
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sagetext.contract.errors import ApiError
@@ -131,6 +132,18 @@ class TextModel:
     @functools.cached_property
     def _most_characters(self) -> int:
         return self.info.context_length * max(map(len, self.tokenizer.get_vocab()))
+
+
+@contextlib.contextmanager
+def rewording_overflow(before: str = "", after: str = "") -> Iterator[None]:
+    """Adds a protocol's own words to the refusal of a text that is too long."""
+    try:
+        yield
+    except ApiError as error:
+        if error.code != CONTEXT_EXCEEDED:
+            raise
+        message = before + error.message + after
+        raise ApiError(400, message, field=error.field, code=error.code) from None
 
 
 def check_sequences(prompts: int, each: int, field: str) -> None:

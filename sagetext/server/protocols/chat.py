@@ -90,10 +90,7 @@ class _Chat(Replying):
         if self._body.options.get("details") or self.plan.output_format or cut_unasked:
             reply["finish_reason"] = output.finish_reason
         if self._body.options.get("details"):
-            reply["usage"] = {
-                "prompt_tokens": self.prompt_tokens,
-                "completion_tokens": self.generated_tokens,
-            }
+            reply["usage"] = self.usage
         if self._body.return_token_ids:
             reply["prompt_token_ids"] = output.request.prompt_ids
             reply["token_type_ids"] = output.request.token_type_ids

@@ -1,7 +1,6 @@
 """What the routes for embedding and for reranking share."""
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -10,7 +9,7 @@ from sagetext.contract.errors import ApiError
 from sagetext.contract.limits import MAX_TEXTS
 from sagetext.contract.routes import first_path
 from sagetext.contract.tasks import Task
-from sagetext.server.generating.text_model import CONTEXT_EXCEEDED
+from sagetext.server.generating.text_model import rewording_overflow
 from sagetext.server.protocols import fields
 from sagetext.server.state import ServerState
 
@@ -34,16 +33,9 @@ class EncodingRequest(fields.Body):
         return self.truncation_direction if self.truncate else None
 
 
-@contextlib.contextmanager
-def advising(how_to_truncate: str = '`"truncate": true`') -> Iterator[None]:
+def advising(how_to_truncate: str = '`"truncate": true`') -> AbstractContextManager[None]:
     """Adds the fix to the refusal of a text that is too long."""
-    try:
-        yield
-    except ApiError as error:
-        if error.code != CONTEXT_EXCEEDED:
-            raise
-        message = f"{error.message} Split the text, or send {how_to_truncate} to have it cut."
-        raise ApiError(400, message, field=error.field, code=error.code) from None
+    return rewording_overflow(after=f" Split the text, or send {how_to_truncate} to have it cut.")
 
 
 def wrong_task(state: ServerState, wanted: Task) -> ApiError:

@@ -41,10 +41,7 @@ class _GetText(Generation):
         if self._gives_reasons:
             reply["finish_reasons"] = [one.finish_reason for one in self.outputs]
         if self._details:
-            reply["usage"] = {
-                "prompt_tokens": self.prompt_tokens,
-                "completion_tokens": self.generated_tokens,
-            }
+            reply["usage"] = self.usage
         return reply
 
     def events(self, delta: Delta) -> Iterable[Any]:

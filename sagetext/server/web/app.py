@@ -13,12 +13,12 @@ from sagetext.contract import attributes
 from sagetext.contract.allowance import Allowance
 from sagetext.contract.bodies import check_size
 from sagetext.contract.deadlines import MAX_TIMEOUT, PLAIN_INVOCATION_LIMIT
-from sagetext.contract.errors import MODEL_LOADING, MODEL_STOPPED, SERVER_STOPPING, ApiError
+from sagetext.contract.errors import MODEL_LOADING, MODEL_STOPPED, ApiError
 from sagetext.contract.protocols import REQUEST_ID_HEADER
 from sagetext.contract.transform import CONTENT_TYPE
 from sagetext.server.exchange import Exchange
 from sagetext.server.routing import route_at
-from sagetext.server.service import Service
+from sagetext.server.service import Service, stopping
 from sagetext.server.web.delivery import Delivery, hung_up
 from sagetext.server.web.metrics import Metrics
 from sagetext.server.web.transform import EXECUTION_PARAMETERS, Transformer
@@ -60,11 +60,11 @@ class App:
     def abandon(self) -> None:
         """Give every open request an error, which is better than a broken connection."""
         for delivery in self.open:
-            delivery.interrupt(_stopping())
+            delivery.interrupt(stopping())
 
     def _ready_service(self) -> Service:
         if self.draining:
-            raise _stopping()
+            raise stopping()
         if self.service is None:
             raise ApiError(503, MODEL_LOADING, retry_after=1)
         if not self.service.healthy:
@@ -145,10 +145,6 @@ class App:
         if exchange.status == 405:
             headers["allow"] = _method_for(request, exchange)
         return headers
-
-
-def _stopping() -> ApiError:
-    return ApiError(503, SERVER_STOPPING, retry_after=1)
 
 
 def _method_for(request: Request, exchange: Exchange) -> str:

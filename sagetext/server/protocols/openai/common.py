@@ -1,19 +1,18 @@
 """What OpenAI's two completion routes share."""
 
-import contextlib
 import time
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 from pydantic import Field
 
-from sagetext.contract.errors import ApiError
 from sagetext.contract.request.form import ANY_VALUE, Form
 from sagetext.contract.request.output_format import OutputFormat
 from sagetext.contract.sse import DONE
 from sagetext.engine.requests import Delta, GenerationRequest
-from sagetext.server.generating.text_model import CONTEXT_EXCEEDED, TextModel
+from sagetext.server.generating.text_model import TextModel, rewording_overflow
 from sagetext.server.protocols import fields
 from sagetext.server.state import Call, ServerState
 from sagetext.server.work import Generation, Output
@@ -37,20 +36,13 @@ class OpenAIRequest(fields.Body):
     return_token_ids: bool = False
 
 
-@contextlib.contextmanager
-def in_openai_words(model: TextModel) -> Iterator[None]:
+def in_openai_words(model: TextModel) -> AbstractContextManager[None]:
     """Clients recognise an overflow by phrases in its message, and do not read `code`.
 
     LiteLLM looks for OpenAI's first sentence, and LangChain for "prompt is too long".
     """
-    try:
-        yield
-    except ApiError as error:
-        if error.code != CONTEXT_EXCEEDED:
-            raise
-        limit = f"This model's maximum context length is {model.info.context_length} tokens."
-        message = f"{limit} The prompt is too long: {error.message}"
-        raise ApiError(400, message, field=error.field, code=error.code) from None
+    limit = f"This model's maximum context length is {model.info.context_length} tokens."
+    return rewording_overflow(before=f"{limit} The prompt is too long: ")
 
 
 class OpenAIGeneration(Generation):
@@ -118,8 +110,7 @@ class OpenAIGeneration(Generation):
 
     def _usage(self) -> dict[str, Any]:
         return {
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": self.generated_tokens,
+            **self.usage,
             "total_tokens": self.prompt_tokens + self.generated_tokens,
             "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
         }

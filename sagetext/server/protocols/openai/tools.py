@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from sagetext.contract.dialogue.conversation import Tool
 from sagetext.contract.dialogue.openai import (
@@ -20,6 +20,8 @@ from sagetext.server.protocols import fields
 
 Arguments = Annotated[dict[str, Any], BeforeValidator(parsed_arguments, json_schema_input_type=str)]
 Flattened = BeforeValidator(flattened, json_schema_input_type=dict[str, Any])
+_Parameters = Annotated[dict[str, Any], AfterValidator(object_schema)]
+_Choice = Literal["none", "auto", "required"] | dict[str, Any]
 
 
 class Function(fields.Body):
@@ -27,24 +29,14 @@ class Function(fields.Body):
 
     name: str = Field(pattern=TOOL_NAME)
     description: str | None = None
-    parameters: dict[str, Any] = Field({"type": "object", "properties": {}})
+    parameters: _Parameters = Field({"type": "object", "properties": {}})
     strict: bool = Field(False, description="Refuse a schema that cannot be enforced in full.")
-
-    @field_validator("parameters")
-    @classmethod
-    def _of_an_object(cls, schema: dict[str, Any]) -> dict[str, Any]:
-        return object_schema(schema)
 
 
 class WithTools(fields.Body):
     tools: list[Annotated[Function, Flattened]] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
+    tool_choice: Annotated[_Choice, BeforeValidator(known_choice)] = "auto"
     parallel_tool_calls: bool = True
-
-    @field_validator("tool_choice", mode="before")
-    @classmethod
-    def _known_mode(cls, choice: Any) -> Any:
-        return known_choice(choice)
 
     @property
     def tool_use(self) -> ToolUse:
