@@ -161,51 +161,24 @@ def _run_batch(jobs: Sequence[_Inputs]) -> None:
                 job.future.set_result(job.results)
 
 
-class _OnThread(Work):
-    _future: Future[Any]
+@dataclass
+class Prediction(Work):
+    """Work for the thread. `submit` takes the deadline, and `word` makes a reply of the result."""
 
-    def _follow(self, future: Future[Any], on_event: OnEvent) -> Cancel:
+    submit: Callable[[float | None], Future[Any]]
+    word: Callable[[Any], Any]
+    prompt_tokens: int = 0
+    reply_bytes: int = 0
+
+    def start(self, on_event: OnEvent, deadline: float | None) -> Cancel:
         def finished(future: Future[Any]) -> None:
             if not future.cancelled():
                 error = future.exception()
                 on_event(error if isinstance(error, Exception) else None)
 
-        self._future = future
-        future.add_done_callback(finished)
-        return future.cancel
-
-
-class Prediction(_OnThread):
-    """Work for the worker. `run` takes the deadline and gives the reply."""
-
-    def __init__(self, predict_thread: PredictThread, run: Callable[[float | None], Any]) -> None:
-        self._predict_thread = predict_thread
-        self._run = run
-
-    def start(self, on_event: OnEvent, deadline: float | None) -> Cancel:
-        return self._follow(self._predict_thread.submit(lambda: self._run(deadline)), on_event)
-
-    def reply(self) -> Any:
-        return self._future.result()
-
-
-@dataclass
-class BatchedPrediction(_OnThread):
-    """Work for an encoder, on at least one input. `word` makes the reply of their results."""
-
-    predict_thread: PredictThread
-    run: RunBatch
-    inputs: Sequence[Sized]
-    batch_tokens: int
-    word: Callable[[list[Any]], Any]
-    reply_bytes: int = 0
-
-    def __post_init__(self) -> None:
-        self.prompt_tokens = sum(map(len, self.inputs))
-
-    def start(self, on_event: OnEvent, deadline: float | None) -> Cancel:
-        future = self.predict_thread.submit_inputs(self.run, self.inputs, self.batch_tokens)
-        return self._follow(future, on_event)
+        self._future = self.submit(deadline)
+        self._future.add_done_callback(finished)
+        return self._future.cancel
 
     def reply(self) -> Any:
         return self.word(self._future.result())

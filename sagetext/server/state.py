@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,7 +12,7 @@ from sagetext.contract.routes import first_path
 from sagetext.contract.tasks import GENERATION, Task
 from sagetext.server.dialogue.layouts import Layout, layout_for
 from sagetext.server.generating.text_model import TextModel
-from sagetext.server.predict_thread import PredictThread
+from sagetext.server.predict_thread import Prediction, PredictThread, RunBatch
 
 if TYPE_CHECKING:
     from sagetext.server.handlers import UserHandler
@@ -50,6 +50,15 @@ class ServerState:
     @functools.cached_property
     def layout(self) -> Layout:
         return layout_for(self.model)
+
+    def predicting(
+        self, run: RunBatch, inputs: Sequence[Sized], word: Callable[..., Any], reply_bytes: int = 0
+    ) -> Prediction:
+        """Work for the predictor, on at least one input. `word` gets the list of their results."""
+        assert self.predictor
+        submit, most = self.predict_thread.submit_inputs, self.predictor.slice_tokens
+        tokens = sum(map(len, inputs))
+        return Prediction(lambda _: submit(run, inputs, most), word, tokens, reply_bytes)
 
 
 class Call(NamedTuple):

@@ -11,7 +11,6 @@ from pydantic import BeforeValidator, Field
 from sagetext.contract.request.form import ANY_VALUE, Form, refusal
 from sagetext.contract.request.values import BadValueError
 from sagetext.contract.tasks import EMBEDDING
-from sagetext.server.predict_thread import BatchedPrediction
 from sagetext.server.protocols import fields
 from sagetext.server.protocols.encoding import EncodingRequest, Texts, advising, wrong_task
 from sagetext.server.state import Call, ServerState
@@ -126,9 +125,7 @@ def embedding_work(
             vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
         return word(vectors)
 
-    return BatchedPrediction(
-        state.predict_thread, embedder.embed, inputs, embedder.slice_tokens, finish, reply_bytes
-    )
+    return state.predicting(embedder.embed, inputs, finish, reply_bytes)
 
 
 def _reply_bytes(count: int, dimensions: int, encoding: str, field: str, limit: int) -> int:

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from sagetext.contract.errors import ApiError
 from sagetext.contract.tasks import CLASSIFICATION
-from sagetext.server.predict_thread import BatchedPrediction, Prediction
+from sagetext.server.predict_thread import Prediction
 from sagetext.server.protocols import fields
 from sagetext.server.protocols.embeddings import EmbeddingsRequest, Vectors, embedding_work
 from sagetext.server.protocols.encoding import wrong_task
@@ -30,9 +30,10 @@ def plan(state: ServerState, call: Call) -> Work:
     handler, predictor = state.handler, state.predictor
     if handler:
         value = PredictRequest.read(call.body).input
+        submit = state.predict_thread.submit
         return Prediction(
-            state.predict_thread,
-            lambda end: {"output": handler.predict(value, end, call.cache_scope)},
+            lambda end: submit(lambda: handler.predict(value, end, call.cache_scope)),
+            lambda output: {"output": output},
         )
     if predictor is None:
         raise ApiError(
@@ -64,5 +65,4 @@ def classifying_work(
     classifier = state.predictor
     if not isinstance(classifier, Classifier):
         raise wrong_task(state, CLASSIFICATION)
-    inputs, run = classifier.tokenize(texts, field), classifier.classify
-    return BatchedPrediction(state.predict_thread, run, inputs, classifier.slice_tokens, word)
+    return state.predicting(classifier.classify, classifier.tokenize(texts, field), word)

@@ -9,7 +9,6 @@ from pydantic import BeforeValidator, Field
 from sagetext.contract.limits import MAX_TEXTS
 from sagetext.contract.request.form import ANY_VALUE, Form
 from sagetext.contract.tasks import RERANK
-from sagetext.server.predict_thread import BatchedPrediction
 from sagetext.server.protocols import fields
 from sagetext.server.protocols.encoding import EncodingRequest, Texts, advising, wrong_task
 from sagetext.server.state import Call, ServerState
@@ -151,7 +150,4 @@ def _ranking(
         ranking = (_Ranked(position, *pair) for position, pair in enumerate(scores))
         return word(sorted(ranking, key=lambda one: -one.logit))
 
-    reply_bytes = sum(map(len, documents))
-    return BatchedPrediction(
-        state.predict_thread, reranker.logits, inputs, reranker.slice_tokens, finish, reply_bytes
-    )
+    return state.predicting(reranker.logits, inputs, finish, sum(map(len, documents)))
