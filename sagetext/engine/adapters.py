@@ -10,12 +10,7 @@ from sagetext.contract.errors import SagetextError
 from sagetext.engine.errors import EngineError, InvalidRequestError
 from sagetext.engine.limits import ModelInfo
 from sagetext.engine.prepared import FIRST_HOSTING_FORMAT, PreparedModel
-from sagetext.engine.prepared_adapter import (
-    PreparedAdapter,
-    is_prepared_adapter,
-    outline,
-    write_adapter,
-)
+from sagetext.engine.prepared_adapter import PreparedAdapter, outline, write_adapter
 from sagetext.engine.requests import Precision
 from sagetext.engine.runner import Runner
 from sagetext.host.atomic import write_atomically
@@ -32,30 +27,14 @@ from sagetext.sizing.adapters import (
     projections,
 )
 
-__all__ = [
-    "Adapters",
-    "PreparedAdapter",
-    "RunningAdapter",
-    "fill_adapter",
-    "is_prepared_adapter",
-    "prepare_adapter",
-]
-
 
 def prepare_adapter(
     adapter_folder: Path, base_config: Config, out: Path, *, precision: Precision
 ) -> PreparedAdapter:
-    """`out` must be missing or empty. If this fails, it is left as it was."""
-    write_atomically(
-        out, lambda work: fill_adapter(adapter_folder, base_config, work, precision=precision)
-    )
-    return PreparedAdapter.describe(out)
+    """Checks a peft folder against the base's config, and never reads the base's weights.
 
-
-def fill_adapter(
-    adapter_folder: Path, base_config: Config, out: Path, *, precision: Precision
-) -> PreparedAdapter:
-    """Checks a peft folder against the base's config, and never reads the base's weights."""
+    `out` must be missing or empty. If this fails, it is left as it was.
+    """
     adapter = read_adapter(adapter_folder, generates=True)
     updates = fitting_updates(adapter, base_config)
     if not projections(base_config):
@@ -64,8 +43,11 @@ def fill_adapter(
 
         check_sizes(adapter, updates, layer_sizes(base_config))
     check_finite(adapter, updates)
-    digest = adapter_digest(adapter)
-    return write_adapter(updates, base_config, out, digest=digest, rounds=precision != "exact")
+    digest, rounds = adapter_digest(adapter), precision != "exact"
+    write_atomically(
+        out, lambda work: write_adapter(updates, base_config, work, digest=digest, rounds=rounds)
+    )
+    return PreparedAdapter.describe(out)
 
 
 @dataclass(eq=False)

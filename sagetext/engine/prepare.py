@@ -5,7 +5,7 @@ import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from sagetext.contract.errors import SagetextError
 from sagetext.engine.prepared import (
@@ -20,6 +20,7 @@ from sagetext.host.code_digest import code_digest
 from sagetext.host.paths import cache_folder
 from sagetext.models.cache import cached_folder
 from sagetext.models.checksums import seal
+from sagetext.models.config import token_ids
 from sagetext.models.families import why_torch
 from sagetext.models.fingerprint import content_hash, fingerprint
 from sagetext.models.folder import ModelFiles
@@ -158,8 +159,10 @@ def fill_prepared(
         else:
             model = describe(files.config, Checkpoint(Weights(files)))
         quality = prepare_tuned(model, tokenizer, out, precision, progress)
-    eos_ids = _token_ids("eos_token_id", config, files.folder, vocab_size)
-    bos_ids = _token_ids("bos_token_id", config, files.folder, vocab_size) or eos_ids
+    # As in transformers, generation_config.json wins over config.json.
+    saved = config | read_json(files.folder / "generation_config.json")
+    eos_ids = token_ids(saved.get("eos_token_id"), vocab_size)
+    bos_ids = token_ids(saved.get("bos_token_id"), vocab_size) or eos_ids
     PreparedModel(
         folder=out,
         runner=kind,
@@ -180,10 +183,3 @@ def _return_freed_memory() -> None:
     """glibc keeps freed memory, about the model's size, which a server would then never use."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
-
-
-def _token_ids(key: str, config: dict[str, Any], folder: Path, vocab_size: int) -> tuple[int, ...]:
-    """As in transformers, generation_config.json wins over config.json."""
-    value = read_json(folder / "generation_config.json").get(key, config.get(key))
-    ids = value if isinstance(value, list) else [value]
-    return tuple(token for token in ids if isinstance(token, int) and 0 <= token < vocab_size)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sagetext.contract.errors import SagetextError
+from sagetext.engine.tuned.packing import padded
 from sagetext.models.families import Config, text_config
 from sagetext.models.formats.weights import numpy_type, read_floats
 from sagetext.models.lora.updates import Update
@@ -78,15 +79,11 @@ class PreparedAdapter:
         numbers, start, loaded = data.view(numpy_type(self.kind)), 0, {}
         for name, (rank, inputs, outputs, scale) in fields["layers"].items():
             matrices = []
-            for shape in (rank, inputs), (_padded(outputs) // PANEL, rank, PANEL):
+            for shape in (rank, inputs), (padded(outputs) // PANEL, rank, PANEL):
                 matrices.append(numbers[start : start + math.prod(shape)].reshape(shape))
-                start += _padded(math.prod(shape))
+                start += padded(math.prod(shape))
             loaded[name] = LoadedUpdate(matrices[0], matrices[1], outputs, scale)
         return loaded
-
-
-def is_prepared_adapter(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file()
 
 
 def outline(config: Config) -> str:
@@ -101,7 +98,7 @@ def outline(config: Config) -> str:
 
 def write_adapter(
     updates: Mapping[str, Update], base: Config, out: Path, *, digest: str = "", rounds: bool
-) -> PreparedAdapter:
+) -> None:
     """If it `rounds`, numbers of 32 bits become bfloat16, which is finer than the base's 8 bits."""
     saved = {matrix.dtype for each in updates.values() for matrix in (each.down, each.up)}
     narrow = saved in ({"bfloat16"}, {"float16"})
@@ -110,7 +107,7 @@ def write_adapter(
     with (out / DATA).open("wb") as file:
         for name, update in updates.items():
             for matrix in read_floats(update.down), _panels(update, places.get(name)):
-                numbers = np.zeros(_padded(matrix.size), numpy_type(kind))
+                numbers = np.zeros(padded(matrix.size), numpy_type(kind))
                 numbers[: matrix.size] = matrix.ravel()
                 file.write(data := numbers.tobytes())
                 checksum = zlib.crc32(data, checksum)
@@ -124,17 +121,12 @@ def write_adapter(
         "layers": layers,
     }
     (out / MANIFEST).write_text(json.dumps(fields), encoding="utf-8")
-    return adapter
 
 
 def _panels(update: Update, place: Projection | None) -> NDArray[np.float32]:
     up = read_floats(update.up)[place.runner_order() if place else slice(None)]
     up = np.pad(up, [(0, -len(up) % PANEL), (0, 0)])
     return up.reshape(-1, PANEL, update.rank).swapaxes(1, 2)
-
-
-def _padded(size: int) -> int:
-    return size + -size % PANEL
 
 
 def _checksum(layers: object, of_data: int) -> int:

@@ -110,6 +110,12 @@ def _check_sizes(path: Path, config: Mapping[str, Any]) -> None:
             raise SagetextError(f"{path}: {key} must be a number, not {config[key]!r}.")
 
 
+def token_ids(saved: Any, vocab_size: int) -> tuple[int, ...]:
+    """From a value such as `eos_token_id`, which is an id, a list of them, or null."""
+    ids = saved if isinstance(saved, list) else [saved]
+    return tuple(token for token in ids if isinstance(token, int) and 0 <= token < vocab_size)
+
+
 def label_count(config: Mapping[str, Any]) -> int:
     labels = config.get("id2label")
     return len(labels) if isinstance(labels, dict) else int(config.get("num_labels") or 2)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from sagetext.contract.errors import SagetextError
 from sagetext.engine.job import Job, Listener
-from sagetext.engine.limits import ModelInfo
 from sagetext.engine.requests import GenerationRequest
 from sagetext.models.checksums import find_damage
+from sagetext.models.config import token_ids
 from sagetext.models.generation_config import GENERATION_CONFIG
 from sagetext.models.layout import read_json
 from sagetext.server.guests import ADAPTER_FOLDER
@@ -33,11 +33,12 @@ class AdaptedEngine:
         self.tokenizer, self.compile = host.tokenizer, host.compile
         shared, limits = host.info, options.engine
         most_prompt, most_new = shared.max_prompt_tokens, shared.max_new_tokens
+        ends = read_json(folder / GENERATION_CONFIG).get("eos_token_id", list(shared.eos_ids))
         self.info = replace(
             shared,
             folder=folder,
             weights=weights,
-            eos_ids=_end_tokens(folder, shared),
+            eos_ids=frozenset(token_ids(ends, shared.vocab_size)),
             max_prompt_tokens=min(limits.max_prompt_tokens or most_prompt, most_prompt),
             max_new_tokens=min(limits.max_new_tokens or most_new, most_new),
         )
@@ -53,12 +54,3 @@ class AdaptedEngine:
         # The engine knows only the host's end tokens, so this one's are given as stop tokens.
         endings = request.stop_ids | self.info.eos_ids
         return replace(request, adapter=self._name, stop_ids=endings, ignore_eos=True)
-
-
-def _end_tokens(folder: Path, host: ModelInfo) -> frozenset[int]:
-    saved = read_json(folder / GENERATION_CONFIG)
-    if "eos_token_id" not in saved:
-        return host.eos_ids
-    ids = saved["eos_token_id"]
-    listed = ids if isinstance(ids, list) else [ids]
-    return frozenset(id_ for id_ in listed if isinstance(id_, int) and 0 <= id_ < host.vocab_size)

@@ -106,12 +106,7 @@ def cached_adapter(adapter: Adapter, host: Path, options: ServerOptions) -> Path
 def _fill_adapter(adapter: Adapter, host: Path, out: Path) -> None:
     from sagetext.engine.adapters import prepare_adapter
 
-    # As in a merged model, its own files win, and its own tokenizer replaces all of the host's.
-    own_vocabulary = any(file.name in layout.VOCABULARY_NAMES for file in adapter.other_files)
-    replaced = layout.TOKENIZER_FILES if own_vocabulary else ()
-    inherited = [file for file in _small_files(host) if file.name not in replaced]
-    files = {file.name: file for file in (*inherited, *adapter.other_files)}
-    files.pop(layout.ADAPTER_CONFIG)
+    files = adapter.small_files(_small_files(host))
     if any(file.name in layout.TOKENIZER_FILES for file in adapter.other_files):
         _check_tokenizer(files, host, out / "tokenizer")
     for name in files.keys() - _VOCABULARY_FILES:

@@ -92,14 +92,10 @@ def projections(config: Config) -> dict[str, Projection]:
     return found
 
 
-def why_not_batchable(
-    adapter_folder: Path, base_config: Config, *, base_is_adapter: bool = False
-) -> str | None:
+def why_not_batchable(adapter_folder: Path, base_config: Config) -> str | None:
     """A whole message, with its fix. None where the adapter can run in this base's batch."""
     try:
         adapter = read_adapter(adapter_folder, generates=True)
-        if base_is_adapter:
-            return merged_host_message(adapter_folder)
         check_finite(adapter, fitting_updates(adapter, base_config))
     except SagetextError as error:
         return str(error)

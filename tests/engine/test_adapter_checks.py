@@ -144,7 +144,6 @@ def test_the_check_needs_neither_torch_nor_the_engine(base, sound):
 
 
 def test_a_host_that_is_an_adapter(base, sound, prepared, tmp_path):
-    assert "itself an adapter" in why_not_batchable(sound, read_config(base), base_is_adapter=True)
     files = fetch_model(FolderSource(sound, base=FolderSource(base)))
     merged = prepare_model(files, tmp_path / "merged", precision="exact")
     with (

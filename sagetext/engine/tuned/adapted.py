@@ -7,12 +7,7 @@ import numpy as np
 
 from sagetext.contract.errors import SagetextError
 from sagetext.engine.kernels import low_rank
-from sagetext.engine.prepared_adapter import (
-    LoadedUpdate,
-    PreparedAdapter,
-    is_prepared_adapter,
-    write_adapter,
-)
+from sagetext.engine.prepared_adapter import MANIFEST, LoadedUpdate, PreparedAdapter, write_adapter
 from sagetext.engine.tuned import layout
 from sagetext.engine.tuned.architecture import Checkpoint, Layer
 from sagetext.engine.tuned.packing import Packed, product_sizes
@@ -60,7 +55,7 @@ class AdapterTable:
 
 def read_own_adapter(folder: Path, layers: Sequence[Layer[Packed]]) -> AdapterTable | None:
     """That of a model which is an adapter, where `unmerged_checkpoint` has kept it apart."""
-    if not is_prepared_adapter(folder / layout.OWN_ADAPTER):
+    if not (folder / layout.OWN_ADAPTER / MANIFEST).is_file():
         return None
     updates = PreparedAdapter.describe(folder / layout.OWN_ADAPTER).load()
     places = projections(read_config(folder))

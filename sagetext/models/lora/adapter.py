@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,13 @@ class Adapter:
 
     def scale(self, module: str, rank: int) -> float:
         return self._alpha(module) / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
+
+    def small_files(self, base_files: Iterable[Path]) -> dict[str, Path]:
+        """By name. Its own files win, and its own tokenizer replaces all of its base's."""
+        own_vocabulary = any(path.name in layout.VOCABULARY_NAMES for path in self.other_files)
+        replaced = layout.TOKENIZER_FILES if own_vocabulary else ()
+        paths = (*(path for path in base_files if path.name not in replaced), *self.other_files)
+        return {path.name: path for path in paths if path.name in layout.SMALL_FILES}
 
     def incomplete_error(self, module: str) -> SagetextError:
         return SagetextError(

@@ -94,15 +94,8 @@ def merge(adapter: Adapter, base: ModelFiles, out: Path) -> None:
     """Writes a whole model into the empty folder `out`."""
     merger = _Merger(adapter, base)
     write_safetensors(out / "model.safetensors", merger.tensors(), "Merging the adapter")
-    own_vocabulary = any(path.name in layout.VOCABULARY_NAMES for path in adapter.other_files)
-    inherited = [
-        path
-        for path in base.other_files
-        if not (own_vocabulary and path.name in layout.TOKENIZER_FILES)
-    ]
-    for path in (*inherited, *adapter.other_files):
-        if path.name in layout.SMALL_FILES:
-            shutil.copyfile(path, out / path.name)
+    for name, path in adapter.small_files(base.other_files).items():
+        shutil.copyfile(path, out / name)
     (out / layout.CONFIG).write_text(json.dumps(merger.config(), indent=2), encoding="utf-8")
 
 
