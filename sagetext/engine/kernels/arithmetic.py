@@ -80,6 +80,10 @@ def widen(kind: str, bits: Value) -> Value:
     return ((bits.to(I32) << 13) & ~0x70000000).view(F32) * 2.0**112
 
 
+def float_bytes(kind: str) -> int:
+    return 4 if kind == "float32" else 2
+
+
 def stored_float(kind: str, table: Pointer, index: Value, lanes: int | None = None) -> Value:
     """The float at `index`, or with `lanes`, a vector of those from there on."""
     numbers = table.view(F32 if kind == "float32" else I16)

@@ -12,7 +12,7 @@ are merged in order. So any thread may take any segment, and no bit of the resul
 
 from typing import Literal
 
-from sagetext.engine.kernels.arithmetic import exp, highest, widen
+from sagetext.engine.kernels.arithmetic import exp, float_bytes, highest, widen
 from sagetext.engine.kernels.language import (
     Bytes,
     Float,
@@ -38,6 +38,7 @@ from sagetext.engine.kernels.values import (
     Pointer,
     Value,
     Variable,
+    either,
     intrinsic,
     larger,
     smaller,
@@ -233,7 +234,7 @@ def _score(
             _stored(kind, cache[table[n]]) + head * 2 * block
             for n in (page, smaller(page + 1, last))
         )
-        ahead = Pointer(where(page < last, Value(later.raw), Value(first_values.raw)).raw, I8)
+        ahead = either(page < last, later, first_values).view(I8)
         sums = scores.corner(0, page * COLUMNS % SEGMENT)
         _multiply(kind, rows, queries, keys.view(I8), COLUMNS, head_size, ahead, sums, 0)
 
@@ -327,7 +328,7 @@ def _multiply(
                             total.set(tile[row].load(at, lanes))
                     for step in span(0, steps, plain=True):
                         later = _stored(kind, ahead) + step * COLUMNS
-                        prefetch_lines(later.view(I8), COLUMNS * (4 if kind == "float32" else 2))
+                        prefetch_lines(later.view(I8), COLUMNS * float_bytes(kind))
                         line = _stored(kind, block) + step * stride + column
                         for (row, at), total in totals.items():
                             stored = line.load(at, lanes)

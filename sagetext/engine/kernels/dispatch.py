@@ -12,7 +12,6 @@ from llvmlite import ir
 from sagetext.engine.kernels.language import Int, Ints, Kernel, as_long_as, function, span, when
 from sagetext.engine.kernels.products import AHEAD, CACHE_LINE, prefetch_lines
 from sagetext.engine.kernels.values import (
-    I8,
     I32,
     I64,
     POINTER,
@@ -26,16 +25,9 @@ from sagetext.engine.kernels.values import (
 )
 
 # The words that the threads share. The counters only ever rise, and each has a cache line.
-NEXT_TICKET, DONE, END_TICKET, FIRST_TICKET, STAGES, TASKS, YIELD, SHARED_WORDS = (
-    0,
-    16,
-    32,
-    33,
-    34,
-    35,
-    36,
-    48,
-)
+NEXT_TICKET, DONE, END_TICKET = 0, 16, 32
+FIRST_TICKET, STAGES, TASKS, YIELD = range(33, 37)
+SHARED_WORDS = 48
 # A stage is the address of its first call and their number, and then the address and the number of
 # the panels that its product reads, and a panel's size.
 STAGE_WORDS = 5
@@ -96,8 +88,8 @@ def caller_name(kernel: Kernel, variant: str) -> str:
 def _run_task(shared: Pointer, ticket: Value) -> None:
     tasks, number = shared[TASKS], ticket - shared[FIRST_TICKET]
     task = number % tasks
-    stage = _follow(shared + STAGES, I64) + number // tasks * STAGE_WORDS
-    weights = _follow(stage + 2, I8) + stage[3] * task // tasks * stage[4]
+    stage = (shared + STAGES).follow(I64) + number // tasks * STAGE_WORDS
+    weights = (stage + 2).follow() + stage[3] * task // tasks * stage[4]
     fetched, spins = Variable(0), Variable(0)
     with as_long_as(lambda: _acquire(shared + DONE) < ticket - task):
         with when((fetched < _HEAD_START) & (stage[3] > 0)):
@@ -108,13 +100,9 @@ def _run_task(shared: Pointer, ticket: Value) -> None:
         for offset in span(fetched, AHEAD, CACHE_LINE, plain=True):
             (weights + offset).prefetch()
     for n in span(0, stage[1], plain=True):
-        words = _follow(stage, I64) + n * CALL_WORDS
+        words = stage.follow(I64) + n * CALL_WORDS
         _call_address(words[0], task.raw, tasks.raw, (words + 1).raw)
     Emitting.builder.atomic_rmw("add", (shared + DONE).raw, I64(1), "release")
-
-
-def _follow(word: Pointer, element: Any) -> Pointer:
-    return Pointer(word.view(POINTER)[0].raw, element)
 
 
 def _acquire(word: Pointer) -> Value:

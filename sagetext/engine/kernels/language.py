@@ -131,9 +131,24 @@ def span(
         index += step
 
 
+def tiles(start: Operand, stop: Value, size: int) -> Iterator[tuple[Value, int]]:
+    """A loop over runs of `size` items, and then over the rest one by one. Gives each run."""
+    whole = stop - (stop - start) % size
+    for first in span(start, whole, size, plain=True):
+        yield first, size
+    if size > 1:
+        for first in span(whole, stop, plain=True):
+            yield first, 1
+
+
+def share_bounds(count: Value, task: Value, tasks: Value) -> tuple[Value, Value]:
+    """Where this task's part of `count` items starts and stops."""
+    return count * task // tasks, count * (task + 1) // tasks
+
+
 def share(count: Value, task: Value, tasks: Value) -> Iterator[Value]:
     """A loop over this task's part of `count` items."""
-    return span(count * task // tasks, count * (task + 1) // tasks, plain=True)
+    return span(*share_bounds(count, task, tasks), plain=True)
 
 
 def _parts(hint: Any) -> list[Any]:

@@ -7,25 +7,22 @@ are, so a row's result does not depend on its neighbours.
 from collections.abc import Iterator
 from typing import get_args
 
-from sagetext.engine.kernels.arithmetic import stored_float
-from sagetext.engine.kernels.language import Int, Ints, Kernel, span, when
+from sagetext.engine.kernels.arithmetic import float_bytes, stored_float
+from sagetext.engine.kernels.language import Int, Ints, Kernel, share_bounds, span, tiles, when
 from sagetext.engine.kernels.products import AHEAD, PANEL, FloatKind, prefetch_lines
-from sagetext.engine.kernels.rowwise import dot_products
+from sagetext.engine.kernels.rowwise import dot_products, dot_rows
 from sagetext.engine.kernels.values import (
     F32,
-    I8,
     I64,
-    POINTER,
     Emitting,
     Matrix,
-    Operand,
     Pointer,
     Value,
     Variable,
+    either,
     intrinsic,
     smaller,
     vector,
-    where,
 )
 
 KINDS: tuple[FloatKind, ...] = get_args(FloatKind)
@@ -57,22 +54,23 @@ def reduce_rows(
 ) -> None:
     """reduced = scale * source @ down, for each of `count` runs. Tasks divide the ranks."""
     for kind, first, end, part, following in _parts(rows, count, runs, product):
-        rank, row_bytes = part[RANK], inputs * _size(kind)
-        start, stop = _share((rank + (_RANKS - 1)) // _RANKS, task, tasks)
-        after, _ = _share((following[RANK] + (_RANKS - 1)) // _RANKS, task, tasks)
-        down, scale = _follow(part + DOWN), (part + SCALE).view(F32)[0]
+        rank, row_bytes = part[RANK], inputs * float_bytes(kind)
+        start, stop = share_bounds((rank + (_RANKS - 1)) // _RANKS, task, tasks)
+        after, _ = share_bounds((following[RANK] + (_RANKS - 1)) // _RANKS, task, tasks)
+        down, scale = (part + DOWN).follow(), (part + SCALE).view(F32)[0]
         for chunk in span(first, end, _CHUNK_ROWS, plain=True):
             for group in span(start, stop, plain=True):
                 # The last group is filled by repeating the last rank.
                 ranks = [smaller(group * _RANKS + n, rank - 1) for n in range(_RANKS)]
-                ahead = _either(
+                ahead = either(
                     group + 1 < stop,
                     down + (group + 1) * _RANKS * row_bytes,
-                    _follow(following + DOWN) + after * _RANKS * row_bytes,
+                    (following + DOWN).follow() + after * _RANKS * row_bytes,
                 )
                 weights = [down + n * row_bytes for n in ranks]
                 later = [ahead + row_bytes * n for n in range(_RANKS)]
-                for tile in _tiles(chunk, smaller(chunk + _CHUNK_ROWS, end)):
+                for at, size in tiles(chunk, smaller(chunk + _CHUNK_ROWS, end), dot_rows()):
+                    tile = [at + n for n in range(size)]
                     sums = dot_products(kind, [source[r] for r in tile], weights, later, inputs)
                     for row, totals in zip(tile, sums, strict=True):
                         for n, total in zip(ranks, totals, strict=True):
@@ -92,15 +90,15 @@ def expand_rows(
 ) -> None:
     """target += reduced @ up, for each of `count` runs. Tasks divide the panels."""
     for kind, first, end, part, following in _parts(rows, count, runs, product):
-        rank, outputs, up = part[RANK], part[OUTPUTS], _follow(part + UP)
-        panel_bytes = rank * (PANEL * _size(kind))
-        start, stop = _share((outputs + (PANEL - 1)) // PANEL, task, tasks)
-        after, _ = _share((following[OUTPUTS] + (PANEL - 1)) // PANEL, task, tasks)
-        next_up = _follow(following + UP) + after * following[RANK] * (PANEL * _size(kind))
+        rank, outputs, up = part[RANK], part[OUTPUTS], (part + UP).follow()
+        panel_bytes = rank * (PANEL * float_bytes(kind))
+        start, stop = share_bounds((outputs + (PANEL - 1)) // PANEL, task, tasks)
+        after, _ = share_bounds((following[OUTPUTS] + (PANEL - 1)) // PANEL, task, tasks)
+        next_up = (following + UP).follow() + after * following[RANK] * (PANEL * float_bytes(kind))
         lead = (panel_bytes + (AHEAD - 1)) // panel_bytes
         for chunk in span(first, end, _CHUNK_ROWS, plain=True):
             for panel in span(start, stop, plain=True):
-                ahead = _either(
+                ahead = either(
                     panel + lead < stop,
                     up + (panel + lead) * panel_bytes,
                     next_up + (panel + lead - stop) * panel_bytes,
@@ -121,7 +119,7 @@ def _parts(
     """A loop over each run's parts. Gives a kind, the rows, the part, and the part to prefetch."""
 
     def first_part(run: Pointer) -> Pointer:
-        return _follow(run + 2).view(I64) + product * (PARTS * PART_WORDS)
+        return (run + 2).follow(I64) + product * (PARTS * PART_WORDS)
 
     for number in span(0, count, plain=True):
         run = runs + number * RUN_WORDS
@@ -129,28 +127,16 @@ def _parts(
         for n in span(0, PARTS, plain=True):
             part = first_part(run) + n * PART_WORDS
             sibling = first_part(run) + smaller(n + 1, PARTS - 1) * PART_WORDS
-            following = _either(
-                (n + 1 < PARTS) & (sibling[RANK] > 0), sibling, first_part(next_run)
-            )
+            following = either((n + 1 < PARTS) & (sibling[RANK] > 0), sibling, first_part(next_run))
             for index, kind in enumerate(KINDS):
                 with when((part[RANK] > 0) & run[3].equals(index)):
                     yield kind, run[0], smaller(run[1], rows), part, following
 
 
-def _tiles(first: Value, end: Value) -> Iterator[list[Value]]:
-    """A loop over these rows, as many at once as have room for their sums in the registers."""
-    most = Emitting.processor.tile_rows // 2
-    whole = end - (end - first) % most
-    loops: list[tuple[Operand, Value, int]] = [(first, whole, most), (whole, end, 1)]
-    for start, stop, size in loops:
-        for row in span(start, stop, size, plain=True):
-            yield [row + n for n in range(size)]
-
-
 def _add_panel(
     kind: str, values: Pointer, rank: Value, weights: Pointer, ahead: Pointer, place: Pointer
 ) -> None:
-    lanes, step = Emitting.processor.lanes, PANEL * _size(kind)
+    lanes, step = Emitting.processor.lanes, PANEL * float_bytes(kind)
     totals = {offset: Variable(0, vector(F32, lanes)) for offset in range(0, PANEL, lanes)}
     for n in span(0, rank, plain=True):
         prefetch_lines(ahead + n * step, step)
@@ -170,19 +156,3 @@ def _add_columns(
         for n in span(0, rank, plain=True):
             total += stored_float(kind, weights, n * PANEL + column) * values[n]
         place[column] = place[column] + total
-
-
-def _share(count: Value, task: Value, tasks: Value) -> tuple[Value, Value]:
-    return count * task // tasks, count * (task + 1) // tasks
-
-
-def _size(kind: str) -> int:
-    return 4 if kind == "float32" else 2
-
-
-def _follow(word: Pointer) -> Pointer:
-    return Pointer(word.view(POINTER)[0].raw, I8)
-
-
-def _either(condition: Value, if_true: Pointer, if_false: Pointer) -> Pointer:
-    return Pointer(where(condition, Value(if_true.raw), Value(if_false.raw)).raw, if_true.element)

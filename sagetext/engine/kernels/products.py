@@ -9,14 +9,13 @@ import itertools
 from typing import Literal
 
 from sagetext.engine.kernels.arithmetic import widen
-from sagetext.engine.kernels.language import Bytes, Floats, Int, Kernel, share, span, when
+from sagetext.engine.kernels.language import Bytes, Floats, Int, Kernel, share, span, tiles, when
 from sagetext.engine.kernels.values import (
     F32,
     I16,
     I32,
     Emitting,
     Matrix,
-    Operand,
     Pointer,
     Value,
     Variable,
@@ -94,18 +93,18 @@ def multiply_panel(
 ) -> None:
     """sums = source @ one panel, whose steps are `stride` bytes apart."""
     most = Emitting.processor.tile_rows
-    tiles = (rows + (most - 1)) // most
+    tile_count = (rows + (most - 1)) // most
     most_in_one_pass = sum(_columns(size) == PANEL for size in range(1, most + 1))
     several_passes = rows > most_in_one_pass
-    chunk = where(several_passes & (tiles <= _FEW_TILES), smaller(steps, _CHUNK_STEPS), steps)
+    chunk = where(several_passes & (tile_count <= _FEW_TILES), smaller(steps, _CHUNK_STEPS), steps)
     for start in span(0, steps, chunk, plain=True):
         length, its_weights = smaller(steps - start, chunk), weights + start * stride
         inputs = source.corner(0, start * _depth(kind))
-        for tile in span(0, tiles, plain=True):
-            first = rows * tile // tiles
-            count = rows * (tile + 1) // tiles - first
+        for tile in span(0, tile_count, plain=True):
+            first = rows * tile // tile_count
+            count = rows * (tile + 1) // tile_count - first
             # Each pass prefetches its part of the next chunk, so that memory is never idle.
-            pace = stride // tiles
+            pace = stride // tile_count
             ahead = its_weights + where(several_passes, length * (stride + tile * pace), AHEAD)
             for size in range(1, most + 1):
                 with when(count.equals(size)):
@@ -161,18 +160,15 @@ def _tile(
             for row, its_totals in enumerate(totals):
                 for offset, total in zip(offsets, its_totals, strict=True):
                     total.set(sums[row].load(column + offset, lanes))
-        whole = steps - steps % unrolled
-        loops: list[tuple[Operand, Value, int]] = [(0, whole, unrolled), (whole, steps, 1)]
-        for start, stop, count in loops[:unrolled]:
-            for step in span(start, stop, count, plain=True):
-                prefetch_lines(its_part + step * pace, count * STEP_BYTES // passes)
-                for n, part in itertools.product(range(count), range(depth)):
-                    at = weights + (step + n) * stride
-                    loaded = [_weights(kind, at, part, column + each, lanes) for each in offsets]
-                    for values, its_totals in zip(inputs, totals, strict=True):
-                        value = (values + step * depth)[n * depth + part]
-                        for weight, total in zip(loaded, its_totals, strict=True):
-                            total.set(intrinsic("llvm.fmuladd", weight, value, total))
+        for step, count in tiles(0, steps, unrolled):
+            prefetch_lines(its_part + step * pace, count * STEP_BYTES // passes)
+            for n, part in itertools.product(range(count), range(depth)):
+                at = weights + (step + n) * stride
+                loaded = [_weights(kind, at, part, column + each, lanes) for each in offsets]
+                for values, its_totals in zip(inputs, totals, strict=True):
+                    value = (values + step * depth)[n * depth + part]
+                    for weight, total in zip(loaded, its_totals, strict=True):
+                        total.set(intrinsic("llvm.fmuladd", weight, value, total))
         for row, its_totals in enumerate(totals):
             for offset, total in zip(offsets, its_totals, strict=True):
                 sums[row][column + offset] = total

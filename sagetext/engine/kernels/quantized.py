@@ -21,6 +21,7 @@ from sagetext.engine.kernels.language import (
     Kernel,
     share,
     span,
+    tiles,
     when,
 )
 from sagetext.engine.kernels.products import AHEAD, PANEL, SUM_ROWS, prefetch_lines, write_result
@@ -32,7 +33,6 @@ from sagetext.engine.kernels.values import (
     I32,
     Emitting,
     Matrix,
-    Operand,
     Pointer,
     Value,
     Variable,
@@ -50,15 +50,8 @@ TableKind = Literal["q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k"]
 # The words of a block of one row's activations: its scale; the sum of its values; what corrects a
 # dot product for the codes being unsigned, for the block and for each half; and its 32 bytes. A
 # processor with no 8-bit dot product then has the same numbers in 16 bits.
-_SCALE, _SUM, _CORRECTION, _HALF_CORRECTIONS, _BYTES, _PAIRS, ACTIVATION_WORDS = (
-    0,
-    1,
-    2,
-    3,
-    5,
-    13,
-    29,
-)
+_SCALE, _SUM, _CORRECTION, _HALF_CORRECTIONS, _BYTES, _PAIRS = 0, 1, 2, 3, 5, 13
+ACTIVATION_WORDS = 29
 _FOURS = BLOCK // 4
 _TILE_ROWS = 4
 # The rows whose dot products are interleaved, where the registers have room for more than one.
@@ -202,24 +195,20 @@ def _add_block(stored: StoredBlock, activations: Pointer, rows: Value, sums: Mat
             codes = [[four ^ ~0x7F7F7F7F for four in fours] for fours in codes]
         scales = [[stored.scale(at, n) * (1 << down) for n in range(parts)] for at in columns]
         offsets = [stored.offset(at) for at in columns if format_.has_minimums]
-        at_once = _ROWS_AT_ONCE.get(processor.name, 1)
-        whole = rows - rows % at_once
-        loops: list[tuple[Operand, Value, int]] = [(0, whole, at_once), (whole, rows, 1)]
-        for begin, end, count in loops[:at_once]:
-            for first in span(begin, end, count, plain=True):
-                blocks = [activations + (first + row) * _words() for row in range(count)]
-                cells = list(itertools.product(range(count), range(len(columns))))
-                totals = {(row, n): sums[first + row].load(columns[n], lanes) for row, n in cells}
-                for part in range(parts):
-                    dots = _dots(codes, blocks, format_, part)
-                    for row, n in cells:
-                        scale = scales[n][part] * blocks[row][_SCALE]
-                        totals[row, n] += dots[row, n].to(F32) * scale
+        for first, count in tiles(0, rows, _ROWS_AT_ONCE.get(processor.name, 1)):
+            blocks = [activations + (first + row) * _words() for row in range(count)]
+            cells = list(itertools.product(range(count), range(len(columns))))
+            totals = {(row, n): sums[first + row].load(columns[n], lanes) for row, n in cells}
+            for part in range(parts):
+                dots = _dots(codes, blocks, format_, part)
                 for row, n in cells:
-                    if offsets:
-                        totals[row, n] += offsets[n] * blocks[row][_SUM]
-                for row, n in cells:
-                    sums[first + row][columns[n]] = totals[row, n]
+                    scale = scales[n][part] * blocks[row][_SCALE]
+                    totals[row, n] += dots[row, n].to(F32) * scale
+            for row, n in cells:
+                if offsets:
+                    totals[row, n] += offsets[n] * blocks[row][_SUM]
+            for row, n in cells:
+                sums[first + row][columns[n]] = totals[row, n]
 
 
 def _dots(

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from sagetext.engine.kernels.arithmetic import activation, stored_float
+from sagetext.engine.kernels.arithmetic import activation, float_bytes, stored_float
 from sagetext.engine.kernels.language import (
     Bytes,
     Float,
@@ -12,6 +12,7 @@ from sagetext.engine.kernels.language import (
     Kernel,
     share,
     span,
+    tiles,
     when,
 )
 from sagetext.engine.kernels.products import FloatKind
@@ -19,7 +20,6 @@ from sagetext.engine.kernels.values import (
     F32,
     Emitting,
     Matrix,
-    Operand,
     Pointer,
     Value,
     Variable,
@@ -159,23 +159,22 @@ def score(
     target: Floats,
 ) -> None:
     """The true scores of `count` tokens for each row, from the rows of the head's table."""
-    row_bytes, most_rows = (
-        width * (4 if kind == "float32" else 2),
-        Emitting.processor.tile_rows // 2,
-    )
+    row_bytes = width * float_bytes(kind)
     for group in share((count + (_TOKENS - 1)) // _TOKENS, task, tasks):
         # The last group is filled by repeating the last token.
         places = [smaller(group * _TOKENS + n, count - 1) for n in range(2 * _TOKENS)]
         places, later = places[:_TOKENS], [table + ids[n] * row_bytes for n in places[_TOKENS:]]
         tokens = [table + ids[n] * row_bytes for n in places]
-        whole = rows - rows % most_rows
-        tiles: list[tuple[Operand, Value, int]] = [(0, whole, most_rows), (whole, rows, 1)]
-        for start, stop, size in tiles:
-            for first in span(start, stop, size, plain=True):
-                sources = [hidden[first + row] for row in range(size)]
-                for row, totals in enumerate(dot_products(kind, sources, tokens, later, width)):
-                    for place, total in zip(places, totals, strict=True):
-                        target[(first + row) * count + place] = total
+        for first, size in tiles(0, rows, dot_rows()):
+            sources = [hidden[first + row] for row in range(size)]
+            for row, totals in enumerate(dot_products(kind, sources, tokens, later, width)):
+                for place, total in zip(places, totals, strict=True):
+                    target[(first + row) * count + place] = total
+
+
+def dot_rows() -> int:
+    """How many sources of `dot_products` have room for their sums in the registers."""
+    return Emitting.processor.tile_rows // 2
 
 
 def dot_products(
@@ -185,7 +184,7 @@ def dot_products(
 
     Every sum has the same order, so a score does not depend on what it is computed with.
     """
-    lanes, weight_bytes = Emitting.processor.lanes, 4 if kind == "float32" else 2
+    lanes, weight_bytes = Emitting.processor.lanes, float_bytes(kind)
     whole = width - width % lanes
     vectors = [[Variable(0, vector(F32, lanes)) for _ in tokens] for _ in sources]
     for i in span(0, whole, lanes, plain=True):

@@ -161,6 +161,10 @@ class Pointer:
     def view(self, element: Any) -> "Pointer":
         return Pointer(self.raw, element)
 
+    def follow(self, element: Any = I8) -> "Pointer":
+        """The pointer that is stored here."""
+        return Pointer(self.view(POINTER)[0].raw, element)
+
     def prefetch(self) -> None:
         """Asks for this cache line. Unlike a load, it is harmless at any address."""
         read, keep, data = (as_type(flag, I32) for flag in (0, 3, 1))
@@ -198,6 +202,12 @@ def as_type(operand: Operand, type_: Any) -> Value:
 
 def where(condition: Value, if_true: Value, if_false: Operand) -> Value:
     return Value(Emitting.builder.select(condition.raw, *_alike(if_true, if_false)))
+
+
+def either(condition: Value, if_true: Pointer, if_false: Pointer) -> Pointer:
+    return Pointer(
+        Emitting.builder.select(condition.raw, if_true.raw, if_false.raw), if_true.element
+    )
 
 
 def smaller(first: Value, second: Operand) -> Value:
