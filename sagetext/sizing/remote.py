@@ -12,7 +12,6 @@ from sagetext.contract.errors import SagetextError
 from sagetext.models import layout
 from sagetext.models.families import needs_torch
 from sagetext.models.fetch import local_model
-from sagetext.models.gguf.remote import remote_facts
 from sagetext.models.sources.address import HubSource, ModelSource, S3Source
 from sagetext.models.sources.pins import known_base
 from sagetext.sizing.dimensions import Dimensions
@@ -91,7 +90,8 @@ def _on_hub(source: HubSource) -> Dimensions | None:
     from sagetext.models.sources import hub
 
     # A repository of GGUF files says so in its name, and may keep the original's config.json.
-    if (source.variant or "gguf" in source.repository.lower()) and (facts := remote_facts(source)):
+    is_gguf = source.variant or "gguf" in source.repository.lower()
+    if is_gguf and (facts := hub.gguf_facts(source)):
         return Dimensions.of_gguf(facts)
     config = hub.small_json(source, layout.CONFIG) or {}
     is_plain = config and not needs_torch(config) and "text_config" not in config
@@ -105,10 +105,10 @@ def _on_hub(source: HubSource) -> Dimensions | None:
 def _in_s3(source: S3Source, client: "S3Client") -> Dimensions | None:
     from botocore.exceptions import BotoCoreError, ClientError
 
-    from sagetext.models.sources.s3 import S3UnreachableError, object_address
+    from sagetext.models.sources.s3 import S3UnreachableError, gguf_facts, object_address
 
-    if facts := remote_facts(source, client):
-        return Dimensions.of_gguf(facts)
+    if source.is_gguf:
+        return Dimensions.of_gguf(gguf_facts(source, client))
     holder = S3Source(source.bucket, source.key + layout.CONFIG) if source.is_prefix else source
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, layout.CONFIG)

@@ -17,9 +17,9 @@ from sagetext.models.fetch import fetch_model
 from sagetext.models.fingerprint import fingerprint
 from sagetext.models.generation_config import SavedDefaults
 from sagetext.models.gguf.header import BLOCK_TYPES
-from sagetext.models.gguf.remote import remote_facts
 from sagetext.models.sources.address import FolderSource, HubSource, S3Source, parse_source
 from sagetext.models.sources.pins import current_pin
+from sagetext.models.sources.s3 import gguf_facts
 from sagetext.models.tokenizing.tokenizer import chat_template, load_tokenizer, needs_transformers
 from sagetext.settings.deployable import check_deployable
 from sagetext.settings.file import load_settings
@@ -232,7 +232,7 @@ def test_a_file_in_s3(original, split, parts, s3, empty_cache, tmp_path):  # noq
     pin = current_pin(source, s3)
     s3.put_object(Bucket="models-plain", Key=f"{parts}/tiny-Q4_0.gguf", Body=b"another")
     assert current_pin(source, s3) == pin
-    assert remote_facts(source, s3) == expected.gguf
+    assert gguf_facts(source, s3) == expected.gguf
     assert fingerprint(fetch_model(source, s3_client=s3)) == fingerprint(expected)
     with pytest.raises(SagetextError, match=f"Set model to one of: .*{source}"):
         fetch_model(S3Source("models-plain", f"{parts}/"), s3_client=s3)

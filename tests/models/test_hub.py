@@ -17,9 +17,8 @@ from sagetext.contract.errors import SagetextError
 from sagetext.models.fetch import fetch_model
 from sagetext.models.fingerprint import content_hash
 from sagetext.models.folder import check_folder
-from sagetext.models.gguf.remote import remote_facts
 from sagetext.models.sources.address import FolderSource, HubSource
-from sagetext.models.sources.hub import parameter_count
+from sagetext.models.sources.hub import gguf_facts, parameter_count
 from sagetext.models.sources.pins import current_pin
 from sagetext.settings.file import load_settings
 from tests.fixtures.gguf_files import open_gguf, write_gguf
@@ -150,7 +149,7 @@ def test_only_the_named_gguf_model_is_downloaded_and_it_then_works_offline(hub):
     for name in ("tiny-BF16.gguf", "mmproj-Q8_0.gguf"):
         (hub.folder / name).touch()
     source, expected = HubSource(MODEL.repository, variant="q8_0"), open_gguf(first)
-    assert remote_facts(source) == expected.gguf and remote_facts(MODEL) is None
+    assert gguf_facts(source) == expected.gguf and gguf_facts(MODEL) is None
     online = fetch_model(source)
     assert content_hash(online) == content_hash(expected)
     assert set(hub.downloads) == {f"Q8_0/{path.name}" for path in expected.weights}
