@@ -77,11 +77,6 @@ class Sampler:
         return int(ids[winner]), (first - float(scores[scores.argmax()])) * scale
 
     @np.errstate(over="ignore")
-    def candidates(self, logits: Logits, tokens: Sequence[int]) -> tuple[Ids, Scores]:
-        """The tokens that can be drawn, and their log-probabilities plus a constant."""
-        return self._candidates(logits, tokens, self._allowed(tokens))
-
-    @np.errstate(over="ignore")
     def beam_scores(self, logprobs: Floats, tokens: Sequence[int]) -> tuple[Ids, Scores]:
         """The tokens that may extend a beam, and what each adds to its score.
 
@@ -107,6 +102,7 @@ class Sampler:
     def _candidates(
         self, logits: Logits, tokens: Sequence[int], allowed: Mask | None
     ) -> tuple[Ids, Scores]:
+        """The tokens that can be drawn, and their log-probabilities plus a constant."""
         targets = [penalty.targets(tokens) for penalty in self._penalties]
         ids, true = self._contenders(logits, len(tokens), list(set().union(*targets)), allowed)
         scores = self._penalized(ids, true, targets)

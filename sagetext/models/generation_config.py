@@ -123,12 +123,8 @@ class SavedDefaults:
 
     def check_taken_by(self, backend: str) -> None:
         """Refuses a model whose text depends on an option that this backend's server lacks."""
-        idle = _idle_options(self.applied)
-        lacking = {
-            name: value
-            for name, value in self.applied.items()
-            if not (takes(backend, name) or name in idle or value == DEFAULTS.fields[name].neutral)
-        }
+        in_effect = self._in_effect(self.applied)
+        lacking = {name: value for name, value in in_effect.items() if not takes(backend, name)}
         if lacking:
             raise SagetextError(
                 f"The model's {self.file} has {_listed(lacking)}, which the {backend} backend "
@@ -136,13 +132,17 @@ class SavedDefaults:
                 f"backend, or {_TURN_OFF}."
             )
 
-    def _notes_without_engine(self, left: Mapping[str, Any], backend: str) -> "Notes":
+    def _in_effect(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """Those that change the text."""
         idle = _idle_options(self.applied)
-        lost = {
+        return {
             name: value
-            for name, value in left.items()
+            for name, value in defaults.items()
             if name not in idle and value != DEFAULTS.fields[name].neutral
         }
+
+    def _notes_without_engine(self, left: Mapping[str, Any], backend: str) -> "Notes":
+        lost = self._in_effect(left)
         loss = f"The {backend} backend takes no defaults from the model's {self.file}, which has"
         if needed := {name: value for name, value in lost.items() if name not in _PREFERENCES}:
             statable = all(takes(backend, name) for name in needed)

@@ -1,6 +1,6 @@
 """What a comparison found, whether that is within tolerance, and the likely cause if not."""
 
-import itertools
+import os
 from collections import Counter
 from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
@@ -87,10 +87,8 @@ class Difference:
     @classmethod
     def between(cls, aspect: Aspect, expected: str, got: str, diagnosis: Diagnosis | None) -> Self:
         """For two texts whose tokens are not known."""
-        alike = itertools.takewhile(
-            lambda pair: pair[0] == pair[1], zip(expected, got, strict=False)
-        )
-        return cls(aspect, expected, got, None, "".join(one for one, _ in alike), diagnosis)
+        alike = os.path.commonprefix([expected, got])  # noqa: RUF071
+        return cls(aspect, expected, got, None, alike, diagnosis)
 
 
 @dataclass

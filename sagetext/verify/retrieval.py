@@ -25,33 +25,36 @@ _UNRELATED = "Fold the egg whites into the batter, and bake it for twenty minute
 _LARGEST_LOGIT = 25.0
 
 
-def _load(kind: Any, files: ModelFiles, max_tokens: int | None) -> Any:
-    with loading(files.folder):
-        model = kind(str(files.folder), model_kwargs={"dtype": torch.float32}, **_LOADING)
-    if max_tokens:
-        model.max_seq_length = min(model.max_seq_length, max_tokens)
-    return model
-
-
-class EmbeddingCheck:
-    """The error is the distance between two vectors, as a share of the reference's length."""
+class _Check:
+    _kind: Any
 
     def __init__(
         self, files: ModelFiles, remote: Remote, tolerance: Tolerance, max_tokens: int | None
     ) -> None:
         self._folder, self._remote, self._tolerance = files.folder, remote, tolerance
-        self._model = _load(SentenceTransformer, files, max_tokens)
-        self._prompts = [None, *(name for name, text in self._model.prompts.items() if text)]
-        self._normalizes = type(self._model[-1]).__name__ == "Normalize"
+        with loading(files.folder):
+            self._model = self._kind(
+                str(files.folder), model_kwargs={"dtype": torch.float32}, **_LOADING
+            )
+        if max_tokens:
+            self._model.max_seq_length = min(self._model.max_seq_length, max_tokens)
+
+
+class EmbeddingCheck(_Check):
+    """The error is the distance between two vectors, as a share of the reference's length."""
+
+    _kind = SentenceTransformer
 
     def __call__(self, case: Case) -> Result:
+        prompts = [None, *(name for name, text in self._model.prompts.items() if text)]
+        normalizes = type(self._model[-1]).__name__ == "Normalize"
         result = Result(case.place, case.text, "", compared=[Aspect.VECTOR])
-        for prompt in self._prompts:
+        for prompt in prompts:
             deployed = np.array(self._remote.embed(case, prompt))
             with loading(self._folder, "run"):
                 # It cuts a vector to a saved `truncate_dim` after its own step has normalised it.
                 local = self._model.encode(
-                    case.text, prompt_name=prompt, normalize_embeddings=self._normalizes
+                    case.text, prompt_name=prompt, normalize_embeddings=normalizes
                 )
             result.local, result.deployed = _shown(local), _shown(deployed)
             if deployed.shape != local.shape:
@@ -65,14 +68,10 @@ class EmbeddingCheck:
         return result
 
 
-class RerankCheck:
+class RerankCheck(_Check):
     """Logits are compared as well as scores, since a sigmoid hides a difference near 0 and 1."""
 
-    def __init__(
-        self, files: ModelFiles, remote: Remote, tolerance: Tolerance, max_tokens: int | None
-    ) -> None:
-        self._folder, self._remote, self._tolerance = files.folder, remote, tolerance
-        self._model = _load(CrossEncoder, files, max_tokens)
+    _kind = CrossEncoder
 
     def __call__(self, case: Case) -> Result:
         documents = [case.text, _UNRELATED]

@@ -57,6 +57,11 @@ class Estimated:
         return self.scores[ids]
 
 
+@np.errstate(over="ignore")
+def candidates(sampler, logits, tokens):
+    return sampler._candidates(logits, tokens, sampler._allowed(tokens))
+
+
 def sampler_for(sampling, shortest=0, sibling=0):
     return Sampler(RuleContext(sampling, VOCABULARY, PROMPT, 10, shortest, [END], [END]), sibling)
 
@@ -96,7 +101,7 @@ def transformers_probabilities(sampling, shortest, scores, tokens):
 def test_the_distribution_is_transformers_and_a_shortlist_draws_the_same(sampling, shortest, seed):
     scores, tokens = situation(seed)
     sampler = sampler_for(sampling, shortest)
-    ids, logs = sampler.candidates(Unlisted(scores), tokens)
+    ids, logs = candidates(sampler, Unlisted(scores), tokens)
     ours = np.zeros(VOCABULARY)
     ours[ids] = np.exp(logs) / np.exp(logs).sum()
     expected = transformers_probabilities(sampling, shortest, scores, tokens)
@@ -178,7 +183,7 @@ def test_without_a_seed_each_request_draws_its_own():
 
 def test_openais_penalties_count_the_new_tokens_alone():
     sampler = sampler_for(Sampling(0, presence_penalty=0.5, frequency_penalty=0.25))
-    ids, scores = sampler.candidates(Estimated(np.zeros(4, np.float32)), [1] * PROMPT + [2, 3, 3])
+    ids, scores = candidates(sampler, Estimated(np.zeros(4, np.float32)), [1] * PROMPT + [2, 3, 3])
     assert dict(zip(ids.tolist(), scores.tolist(), strict=True)) == {0: 0, 1: 0, 2: -0.75, 3: -1}
 
 

@@ -1,6 +1,7 @@
 """An encoder, whole: its tokenizer, its layers, and what makes a result of their output."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -108,20 +109,14 @@ class Encoder:
 
 def calibrate(files: ModelFiles, task: Task, options: EngineOptions) -> Calibration:
     """For a model that runs on the kernels. Only one copy of its weights is held at a time."""
-    encoder = Encoder(files, task, options)
-    try:
+    with closing(Encoder(files, task, options)) as encoder:
         assert isinstance(encoder.body, TunedBody)
         statistics = observe(encoder.body, Dimensions(files.config), encoder.samples("calibration"))
         held_out = encoder.samples("held_out")
         exact = np.stack(encoder.pooled(held_out))
-    finally:
-        encoder.close()
     del encoder
-    encoder = Encoder(files, task, options, statistics)
-    try:
+    with closing(Encoder(files, task, options, statistics)) as encoder:
         return Calibration(statistics, lowest_cosine(exact, np.stack(encoder.pooled(held_out))))
-    finally:
-        encoder.close()
 
 
 def _max_tokens(files: ModelFiles, steps: Steps, options: EngineOptions) -> int:

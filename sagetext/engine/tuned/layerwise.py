@@ -66,7 +66,7 @@ class LayerwisePass:
 
         def pack(linear: Linear) -> Packed:
             name = names[id(linear)]
-            return round_matrix(linear, seen.pop(name), self._kinds(n, name, linear))
+            return round_matrix(linear, seen.pop(name), self._kinds(name))
 
         return pack_layer(layer, pack)
 
@@ -93,7 +93,7 @@ class LayerwisePass:
         remove_parts(self._scratch)
         return seen
 
-    def _kinds(self, n: int, name: str, linear: Linear) -> Mapping[int, BlockKind]:
+    def _kinds(self, name: str) -> Mapping[int, BlockKind]:
         """The attention's values are few, and their errors cost most, so they get a fifth bit."""
         model = self._model
         if name != "qkv":

@@ -5,6 +5,7 @@ its regular expressions can only read a reply, where a grammar has to write one.
 """
 
 import json
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -325,9 +326,4 @@ def _calling(*calls: PastCall) -> Turn:
 
 def _common_start(first: str, second: str) -> str:
     """It never ends inside a tag."""
-    common = ""
-    for one, other in zip(units(first), units(second), strict=False):
-        if one != other:
-            break
-        common += one
-    return common
+    return "".join(os.path.commonprefix([units(first), units(second)]))  # noqa: RUF071

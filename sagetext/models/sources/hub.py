@@ -73,8 +73,9 @@ def download_description(source: HubSource) -> Path:
         path = huggingface_hub.try_to_load_from_cache(
             source.repository, layout.CONFIG, revision=source.revision
         )
-        if isinstance(path, str) and any(map(Path.exists, _vocabularies(Path(path).parent))):
-            return Path(path).parent
+        folder = Path(path).parent if isinstance(path, str) else None
+        if folder and any((folder / name).exists() for name in layout.VOCABULARY_NAMES):
+            return folder
         raise
     if layout.CONFIG not in names:
         raise SagetextError(f"{source} has no {layout.CONFIG}. Name a whole model.")
@@ -83,10 +84,6 @@ def download_description(source: HubSource) -> Path:
     wanted = sorted(set(names) & known, key=layout.VOCABULARY_NAMES.count)
     *_, last = (_fetch(source, name, commit) for name in wanted)
     return last.parent
-
-
-def _vocabularies(folder: Path) -> Iterator[Path]:
-    return (folder / name for name in layout.VOCABULARY_NAMES)
 
 
 def download(source: HubSource) -> Path:
