@@ -19,6 +19,16 @@ class Family:
     tied_by_default: bool
     # The values implemented, for each option that is not implemented in full. Every default is.
     options: Mapping[str, tuple[Any, ...]]
+    # transformers' values for what a config.json leaves out, as a `text_config` often does.
+    defaults: Config
+    # Whether the MLP has a gate.
+    gated: bool = True
+
+    def varied(self, *, options: Config | None = None, **defaults: Any) -> "Family":
+        """A family that is like this one, but for these."""
+        return replace(
+            self, options=options or self.options, defaults={**self.defaults, **defaults}
+        )
 
     def tied(self, config: Config) -> bool:
         return bool(config.get("tie_word_embeddings", self.tied_by_default))
@@ -35,6 +45,33 @@ _LLAMA = Family(
     embedding="embed_tokens.weight",
     tied_by_default=False,
     options={**_WHOLE_ROTARY, "rope_interleaved": (False, None)},
+    defaults={
+        "vocab_size": 32000,
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-6,
+        "hidden_act": "silu",
+        "rope_theta": 10000,
+    },
+)
+_MISTRAL = _LLAMA.varied(
+    # transformers reads a Mistral that has `layer_types` as a Ministral.
+    options={**_WHOLE_ROTARY, "layer_types": ()},
+    intermediate_size=14336,
+    num_key_value_heads=8,
+    max_position_embeddings=131072,
+    sliding_window=4096,
+)
+_QWEN2 = _LLAMA.varied(
+    vocab_size=151936,
+    intermediate_size=22016,
+    num_key_value_heads=32,
+    max_position_embeddings=32768,
+    sliding_window=4096,
+    max_window_layers=28,
 )
 
 FAMILIES = {
@@ -49,6 +86,14 @@ FAMILIES = {
             "add_cross_attention": (False,),
             "pruned_heads": ({}, None),
         },
+        defaults={
+            "vocab_size": 50257,
+            "n_embd": 768,
+            "n_layer": 12,
+            "n_head": 12,
+            "n_positions": 1024,
+        },
+        gated=False,
     ),
     "gpt_neo": Family(
         layers="num_layers",
@@ -57,19 +102,54 @@ FAMILIES = {
         embedding="wte.weight",
         tied_by_default=True,
         options={"activation_function": _ACTIVATIONS},
+        defaults={"vocab_size": 50257, "hidden_size": 2048, "num_layers": 24, "num_heads": 16},
+        gated=False,
     ),
-    "gpt_neox": replace(_LLAMA, embedding="embed_in.weight", options=_ROTARY),
-    "llama": _LLAMA,
-    # transformers reads a Mistral that has `layer_types` as a Ministral.
-    "mistral": replace(_LLAMA, options={**_WHOLE_ROTARY, "layer_types": ()}),
-    "ministral3": replace(_LLAMA, options={**_WHOLE_ROTARY, "layer_types": ()}),
-    "phi3": replace(_LLAMA, options={**_ROTARY, "rope_type": ("default", "longrope")}),
-    "qwen2": _LLAMA,
-    "qwen3": _LLAMA,
-    "smollm3": replace(_LLAMA, tied_by_default=True),
-    "gemma3_text": replace(
+    "gpt_neox": replace(
         _LLAMA,
-        tied_by_default=True,
+        embedding="embed_in.weight",
+        options=_ROTARY,
+        defaults={
+            "vocab_size": 50432,
+            "hidden_size": 6144,
+            "intermediate_size": 24576,
+            "num_hidden_layers": 44,
+            "num_attention_heads": 64,
+        },
+        gated=False,
+    ),
+    "llama": _LLAMA,
+    "mistral": _MISTRAL,
+    "ministral3": _MISTRAL.varied(
+        vocab_size=131072,
+        num_hidden_layers=34,
+        head_dim=128,
+        max_position_embeddings=262144,
+        rms_norm_eps=1e-5,
+        sliding_window=None,
+    ),
+    "phi3": _LLAMA.varied(
+        options={**_ROTARY, "rope_type": ("default", "longrope")},
+        vocab_size=32064,
+        hidden_size=3072,
+        intermediate_size=8192,
+        max_position_embeddings=4096,
+        original_max_position_embeddings=4096,
+        rms_norm_eps=1e-5,
+    ),
+    "qwen2": _QWEN2,
+    "qwen3": _QWEN2.varied(head_dim=128),
+    "smollm3": replace(_LLAMA, tied_by_default=True).varied(
+        vocab_size=128256,
+        hidden_size=2048,
+        num_hidden_layers=36,
+        num_attention_heads=16,
+        num_key_value_heads=4,
+        max_position_embeddings=32768,
+        rope_theta=2_000_000,
+        no_rope_layer_interval=4,
+    ),
+    "gemma3_text": replace(_LLAMA, tied_by_default=True).varied(
         options={
             **_WHOLE_ROTARY,
             "hidden_activation": _ACTIVATIONS,
@@ -82,6 +162,20 @@ FAMILIES = {
             "final_logit_softcapping": (None,),
             "use_bidirectional_attention": (False, None),
         },
+        vocab_size=262208,
+        hidden_size=2304,
+        intermediate_size=9216,
+        num_hidden_layers=26,
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        head_dim=256,
+        max_position_embeddings=131072,
+        hidden_activation="gelu_pytorch_tanh",
+        query_pre_attn_scalar=256,
+        sliding_window=4096,
+        sliding_window_pattern=6,
+        rope_theta=1_000_000,
+        rope_local_base_freq=10000,
     ),
 }
 # The families that the kernels run for a task that does not generate.

@@ -43,7 +43,6 @@ _NAMES = {
     ),
     "phi3": ("layers", ("self_attn.qkv_proj",), _LLAMA[2], ("mlp.gate_up_proj",), _LLAMA[4]),
 }
-_UNGATED = ("gpt2", "gpt_neo", "gpt_neox")
 # The kernels take a matrix's outputs in panels of this many.
 PANEL = 32
 
@@ -78,7 +77,7 @@ def projections(config: Config) -> dict[str, Projection]:
     sizes = (
         (model.width, [queries, keys, keys]),
         (queries, [model.width]),
-        (model.width, [model.inner] * (1 if family in _UNGATED else 2)),
+        (model.width, [model.inner] * (1 + FAMILIES[family].gated)),
         (model.inner, [model.width]),
     )
     found = {}

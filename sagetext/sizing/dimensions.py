@@ -13,13 +13,6 @@ if TYPE_CHECKING:
 # For a model with no limit of its own, such as one with ALiBi or T5's buckets.
 _DEFAULT_CONTEXT = 2048
 # transformers leaves out of config.json what equals its default, above all in `text_config`.
-_LLAMA = {
-    "vocab_size": 32000,
-    "hidden_size": 4096,
-    "intermediate_size": 11008,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-}
 _BERT = {
     "vocab_size": 30522,
     "hidden_size": 768,
@@ -29,22 +22,11 @@ _BERT = {
     "max_position_embeddings": 512,
 }
 _DEFAULTS: dict[str, Config] = {
-    "gpt2": {"vocab_size": 50257, "n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024},
+    **{name: family.defaults for name, family in FAMILIES.items()},
     **dict.fromkeys(("bert", "xlm-roberta"), _BERT),
     "roberta": {**_BERT, "vocab_size": 50265},
-    "llama": _LLAMA,
-    "mistral": {**_LLAMA, "num_key_value_heads": 8, "sliding_window": 4096},
-    "qwen3": {"head_dim": 128},
-    "gemma3_text": {
-        "vocab_size": 262208,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
-        "max_position_embeddings": 131072,
-        "sliding_window": 4096,
-        "sliding_window_pattern": 6,
-    },
 }
+
 # The names that families give each size. An encoder-decoder's cache is its decoder's.
 _LAYERS = ("num_decoder_layers", "decoder_layers", "num_hidden_layers", "n_layer", "num_layers")
 _WIDTH = ("hidden_size", "n_embd", "d_model", "n_embed", "dim")
@@ -54,7 +36,6 @@ _CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len")
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _LEARNED_POSITIONS = ("gpt2", "gpt_neo", *ENCODERS)
 _DTYPE_KEYS = ("dtype", "torch_dtype")
-_GATED = frozenset(FAMILIES) - {"gpt2", "gpt_neo", "gpt_neox"}
 
 
 @dataclass(frozen=True)
@@ -216,7 +197,7 @@ class Dimensions:
     def _layer_parameters(self, experts: int) -> int:
         attention = 2 * (self.heads + self.kv_heads) * self.head_size
         # The families that have a gate in their MLP are, in practice, those with an RMSNorm.
-        gated = "rms_norm_eps" in self._text or self._text.get("model_type") in _GATED
+        gated = "rms_norm_eps" in self._text
         mlp = (2 + gated) * (experts * self.inner + self._size("shared_expert_intermediate_size"))
         # The norms and biases are at most this many vectors.
         return (attention + mlp + 16) * self.width

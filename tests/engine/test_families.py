@@ -13,18 +13,11 @@ from sagetext.contract.errors import SagetextError
 from sagetext.engine.engine import Engine
 from sagetext.engine.prepare import prepare_model
 from sagetext.engine.requests import EngineOptions
-from sagetext.engine.tuned.families.gemma3_text import Gemma3
-from sagetext.engine.tuned.families.llama import Llama
-from sagetext.engine.tuned.families.ministral3 import Ministral3
-from sagetext.engine.tuned.families.mistral import Mistral
-from sagetext.engine.tuned.families.phi3 import Phi3
-from sagetext.engine.tuned.families.qwen2 import Qwen2
-from sagetext.engine.tuned.families.qwen3 import Qwen3
-from sagetext.engine.tuned.families.smollm3 import SmolLM3
 from sagetext.engine.tuned.runner import TunedRunner
 from sagetext.models.families import FAMILIES
 from sagetext.models.folder import check_folder
 from sagetext.models.tokenizing.tokenizer import read_tokenizer
+from sagetext.sizing.dimensions import Dimensions
 from tests.engine.calls import ask, assert_greedy, ids_of, together
 from tests.engine.test_torch_runner import SLOTS, check_random_schedule
 from tests.fixtures.models import edit_json, make_small, small_model
@@ -177,20 +170,26 @@ def test_the_older_spellings_of_other_families(tmp_path, family, current, older)
     check_logits(prepared(tmp_path, family, model, rope_parameters=None, **older), model)
 
 
-@pytest.mark.parametrize(
-    "family", [Llama, Mistral, Ministral3, Phi3, Qwen2, Qwen3, SmolLM3, Gemma3]
-)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if not name.startswith("gpt")])
 def test_what_a_config_leaves_out_is_what_transformers_assumes(family):
-    config = transformers.CONFIG_MAPPING[family.__module__.rpartition(".")[2]]
+    config, defaults = transformers.CONFIG_MAPPING[family], FAMILIES[family].defaults
     theirs = {field.name: field.default for field in dataclasses.fields(config)}
     theirs.pop("rope_parameters")
-    if family not in (Gemma3, Ministral3):
+    if family not in ("gemma3_text", "ministral3"):
         theirs["rope_theta"] = config().rope_parameters["rope_theta"]
-    shared = theirs.keys() & family.defaults.keys()
+    shared = theirs.keys() & defaults.keys()
     assert len(shared) > 7
-    assert {key: family.defaults[key] for key in shared} == {key: theirs[key] for key in shared}
+    assert {key: defaults[key] for key in shared} == {key: theirs[key] for key in shared}
     for key in ("num_key_value_heads", "head_dim"):
-        assert family.defaults.get(key) == theirs.get(key)
+        assert defaults.get(key) == theirs.get(key)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_sizing_assumes_the_same(family):
+    bare = Dimensions({"model_type": family})
+    stated = Dimensions(transformers.CONFIG_MAPPING[family]().to_dict())
+    for size in ("layers", "width", "kv_heads", "head_size", "context_length", "parameters"):
+        assert getattr(bare, size) == getattr(stated, size), size
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

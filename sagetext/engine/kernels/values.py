@@ -205,9 +205,8 @@ def where(condition: Value, if_true: Value, if_false: Operand) -> Value:
 
 
 def either(condition: Value, if_true: Pointer, if_false: Pointer) -> Pointer:
-    return Pointer(
-        Emitting.builder.select(condition.raw, if_true.raw, if_false.raw), if_true.element
-    )
+    chosen = Emitting.builder.select(condition.raw, if_true.raw, if_false.raw)
+    return Pointer(chosen, if_true.element)
 
 
 def smaller(first: Value, second: Operand) -> Value:

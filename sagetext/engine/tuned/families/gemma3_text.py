@@ -1,32 +1,13 @@
 """Gemma 3 for text: four norms a layer, scaled embeddings, and a window on most layers."""
 
 from dataclasses import replace
-from typing import ClassVar
 
-from sagetext.engine.tuned.architecture import Architecture, Checkpoint, Config, Layer, Linear, Norm
+from sagetext.engine.tuned.architecture import Architecture, Layer, Linear, Norm
 from sagetext.engine.tuned.families.llama import Llama
 from sagetext.engine.tuned.rotary import Rotation, rotation
 
 
 class Gemma3(Llama):
-    defaults: ClassVar[Config] = {
-        **Llama.defaults,
-        "vocab_size": 262208,
-        "hidden_size": 2304,
-        "intermediate_size": 9216,
-        "num_hidden_layers": 26,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
-        "max_position_embeddings": 131072,
-        "hidden_activation": "gelu_pytorch_tanh",
-        "query_pre_attn_scalar": 256,
-        "sliding_window": 4096,
-        "sliding_window_pattern": 6,
-        "rope_theta": 1_000_000,
-        "rope_local_base_freq": 10000,
-    }
-
     def architecture(self) -> Architecture:
         activation = self.config["hidden_activation"]
         return replace(
@@ -75,5 +56,4 @@ class Gemma3(Llama):
         )
 
 
-def describe(config: Config, checkpoint: Checkpoint) -> Architecture:
-    return Gemma3(config, checkpoint).architecture()
+describe = Gemma3.describe

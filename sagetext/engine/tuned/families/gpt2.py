@@ -4,12 +4,12 @@ from sagetext.engine.tuned.architecture import Architecture, Checkpoint, Config,
 
 
 def describe(config: Config, checkpoint: Checkpoint) -> Architecture:
-    def size(name: str, alias: str, default: int) -> int:
-        return int(config.get(alias, config.get(name, default)))
+    def size(name: str, alias: str) -> int:
+        return int(config.get(alias, config[name]))
 
-    width = size("n_embd", "hidden_size", 768)
-    heads = size("n_head", "num_attention_heads", 12)
-    context = size("n_positions", "max_position_embeddings", 1024)
+    width = size("n_embd", "hidden_size")
+    heads = size("n_head", "num_attention_heads")
+    context = size("n_positions", "max_position_embeddings")
     inner = config.get("n_inner") or 4 * width
     scale = (width // heads) ** -0.5 if config.get("scale_attn_weights", True) else 1.0
 
@@ -28,9 +28,9 @@ def describe(config: Config, checkpoint: Checkpoint) -> Architecture:
             mlp_out=conv(f"h.{n}.mlp.c_proj", inner, width),
         )
 
-    embeddings = checkpoint.tensor("wte.weight", config.get("vocab_size", 50257), width)
+    embeddings = checkpoint.tensor("wte.weight", config["vocab_size"], width)
     return Architecture(
-        layers=size("n_layer", "num_hidden_layers", 12),
+        layers=size("n_layer", "num_hidden_layers"),
         heads=heads,
         kv_heads=heads,
         head_size=width // heads,

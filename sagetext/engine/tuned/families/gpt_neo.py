@@ -11,8 +11,8 @@ from sagetext.engine.tuned.architecture import (
 
 
 def describe(config: Config, checkpoint: Checkpoint) -> Architecture:
-    width = config.get("hidden_size", 2048)
-    heads = config.get("num_attention_heads", config.get("num_heads", 16))
+    width = config["hidden_size"]
+    heads = config.get("num_attention_heads", config["num_heads"])
     context = config.get("max_position_embeddings", 2048)
     inner = config.get("intermediate_size") or 4 * width
     patterns = config.get("attention_types") or [[["global", "local"], 12]]
@@ -37,9 +37,9 @@ def describe(config: Config, checkpoint: Checkpoint) -> Architecture:
             window=config.get("window_size", 256) if kinds[n] == "local" else None,
         )
 
-    embeddings = checkpoint.tensor("wte.weight", config.get("vocab_size", 50257), width)
+    embeddings = checkpoint.tensor("wte.weight", config["vocab_size"], width)
     return Architecture(
-        layers=config.get("num_hidden_layers", config.get("num_layers", 24)),
+        layers=config.get("num_hidden_layers", config["num_layers"]),
         heads=heads,
         kv_heads=heads,
         head_size=width // heads,

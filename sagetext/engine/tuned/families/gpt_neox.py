@@ -8,9 +8,9 @@ from sagetext.models.families import rope_options
 
 
 def describe(config: Config, checkpoint: Checkpoint) -> Architecture:
-    width = config.get("hidden_size", 6144)
-    inner = config.get("intermediate_size", 24576)
-    heads = config.get("num_attention_heads", 64)
+    width = config["hidden_size"]
+    inner = config["intermediate_size"]
+    heads = config["num_attention_heads"]
     head_size = width // heads
     context = config.get("max_position_embeddings", 2048)
     bias = config.get("attention_bias", True)
@@ -45,9 +45,9 @@ def describe(config: Config, checkpoint: Checkpoint) -> Architecture:
             **rotated,
         )
 
-    embeddings = checkpoint.tensor("embed_in.weight", config.get("vocab_size", 50432), width)
+    embeddings = checkpoint.tensor("embed_in.weight", config["vocab_size"], width)
     return Architecture(
-        layers=config.get("num_hidden_layers", 44),
+        layers=config["num_hidden_layers"],
         heads=heads,
         kv_heads=heads,
         head_size=head_size,

@@ -3,8 +3,6 @@
 Most other families differ from it in a few places, so they subclass `Llama`.
 """
 
-from typing import ClassVar
-
 from sagetext.engine.tuned.architecture import (
     Architecture,
     Checkpoint,
@@ -19,27 +17,18 @@ from sagetext.models.families import FAMILIES, rope_options
 
 
 class Llama:
-    # transformers' values for what a config.json leaves out.
-    defaults: ClassVar[Config] = {
-        "vocab_size": 32000,
-        "hidden_size": 4096,
-        "intermediate_size": 11008,
-        "num_hidden_layers": 32,
-        "num_attention_heads": 32,
-        "max_position_embeddings": 2048,
-        "rms_norm_eps": 1e-6,
-        "hidden_act": "silu",
-        "rope_theta": 10000,
-    }
-
     def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
-        self.config, self.checkpoint = {**self.defaults, **config}, checkpoint
+        self.config, self.checkpoint = config, checkpoint
         self.width: int = self.config["hidden_size"]
         self.inner: int = self.config["intermediate_size"]
         self.heads: int = self.config["num_attention_heads"]
         self.kv_heads: int = self.config.get("num_key_value_heads") or self.heads
         self.head_size: int = self.config.get("head_dim") or self.width // self.heads
         self.context: int = self.config["max_position_embeddings"]
+
+    @classmethod
+    def describe(cls, config: Config, checkpoint: Checkpoint) -> Architecture:
+        return cls(config, checkpoint).architecture()
 
     def architecture(self) -> Architecture:
         config = self.config
@@ -112,5 +101,4 @@ class Llama:
         return [self.norm(f"layers.{n}.self_attn.{part}_norm", self.head_size) for part in "qk"]
 
 
-def describe(config: Config, checkpoint: Checkpoint) -> Architecture:
-    return Llama(config, checkpoint).architecture()
+describe = Llama.describe

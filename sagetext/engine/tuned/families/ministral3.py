@@ -1,7 +1,5 @@
 """Ministral 3: Mistral with YaRN, whose queries grow past the original context."""
 
-from typing import ClassVar
-
 from sagetext.engine.tuned.architecture import Architecture, Checkpoint, Config
 from sagetext.engine.tuned.families.mistral import Mistral
 from sagetext.engine.tuned.rotary import Rotation
@@ -19,17 +17,6 @@ _DEFAULT_ROPE = {
 
 
 class Ministral3(Mistral):
-    defaults: ClassVar[Config] = {
-        **Mistral.defaults,
-        "vocab_size": 131072,
-        "num_hidden_layers": 34,
-        "head_dim": 128,
-        "max_position_embeddings": 262144,
-        "rms_norm_eps": 1e-5,
-        "sliding_window": None,
-        "rope_parameters": _DEFAULT_ROPE,
-    }
-
     def rotation(self, n: int) -> Rotation:
         rope, rotation = rope_options(self.config), super().rotation(n)
         rotation["original_context"] = rope.get("original_max_position_embeddings", self.context)
@@ -38,5 +25,5 @@ class Ministral3(Mistral):
 
 
 def describe(config: Config, checkpoint: Checkpoint) -> Architecture:
-    stated = {key: value for key, value in config.items() if value or key != "rope_parameters"}
-    return Ministral3(stated, checkpoint).architecture()
+    rope = config.get("rope_parameters") or _DEFAULT_ROPE
+    return Ministral3.describe({**config, "rope_parameters": rope}, checkpoint)

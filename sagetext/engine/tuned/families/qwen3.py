@@ -1,15 +1,12 @@
 """Qwen3: Qwen2 with an RMSNorm on each head of the queries and keys, in place of the biases."""
 
 from dataclasses import replace
-from typing import ClassVar
 
-from sagetext.engine.tuned.architecture import Architecture, Checkpoint, Config, Layer, Linear
+from sagetext.engine.tuned.architecture import Layer, Linear
 from sagetext.engine.tuned.families.qwen2 import Qwen2
 
 
 class Qwen3(Qwen2):
-    defaults: ClassVar[Config] = {**Qwen2.defaults, "head_dim": 128}
-
     def layer(self, n: int) -> Layer[Linear]:
         return replace(super().layer(n), head_norms=self.head_norms(n))
 
@@ -17,5 +14,4 @@ class Qwen3(Qwen2):
         return name.startswith("self_attn") and bool(self.config.get("attention_bias"))
 
 
-def describe(config: Config, checkpoint: Checkpoint) -> Architecture:
-    return Qwen3(config, checkpoint).architecture()
+describe = Qwen3.describe

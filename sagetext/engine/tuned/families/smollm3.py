@@ -1,25 +1,10 @@
 """SmolLM3: Llama with no rotation in some layers."""
 
-from typing import ClassVar
-
-from sagetext.engine.tuned.architecture import Architecture, Checkpoint, Config
 from sagetext.engine.tuned.families.llama import Llama
 from sagetext.engine.tuned.rotary import Rotation
 
 
 class SmolLM3(Llama):
-    defaults: ClassVar[Config] = {
-        **Llama.defaults,
-        "vocab_size": 128256,
-        "hidden_size": 2048,
-        "num_hidden_layers": 36,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 4,
-        "max_position_embeddings": 32768,
-        "rope_theta": 2_000_000,
-        "no_rope_layer_interval": 4,
-    }
-
     def rotation(self, n: int) -> Rotation:
         # In spite of its name, this list holds 1 for a layer that rotates.
         listed = self.config.get("no_rope_layers")
@@ -34,5 +19,4 @@ class SmolLM3(Llama):
         return self.config.get("sliding_window") if slides else None
 
 
-def describe(config: Config, checkpoint: Checkpoint) -> Architecture:
-    return SmolLM3(config, checkpoint).architecture()
+describe = SmolLM3.describe
