@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from sagetext.contract.errors import SagetextError
+from sagetext.engine.prepare import prepare_model
 from sagetext.models.folder import check_folder
 from sagetext.models.formats.checkpoint import read_checkpoint
 from sagetext.models.formats.weights import Weights
@@ -206,12 +207,12 @@ def test_a_damaged_header_never_gives_a_traceback(small_folder, options):
     assert refused > 50
 
 
-def test_a_missing_tensor_is_named(small_folder):
+def test_a_missing_tensor_is_named(small_folder, tmp_path):
     edit_weights(small_folder, lambda t: {n: v for n, v in t.items() if "ln_f.bias" not in n})
-    weights = Weights(check_folder(small_folder))
-    assert weights.get("ln_f.bias") is None
-    with pytest.raises(SagetextError, match=r"^The weights in .* have no ln_f\.bias"):
-        weights["ln_f.bias"]
+    files = check_folder(small_folder)
+    assert Weights(files).get("ln_f.bias") is None
+    with pytest.raises(SagetextError, match=r"^The weights have no ln_f\.bias"):
+        prepare_model(files, tmp_path / "prepared", precision="exact")
 
 
 def test_a_3_gb_file_is_checked_without_reading_it(small_folder):

@@ -33,12 +33,6 @@ def read_floats(tensor: StoredTensor) -> NDArray[np.float32]:
     return np.asarray(read_stored(tensor), dtype=np.float32, order="C")
 
 
-class MissingWeightError(SagetextError, KeyError):
-    """A KeyError too, so that `get` works as it does on any mapping."""
-
-    __str__ = SagetextError.__str__
-
-
 class Weights(Mapping[str, NDArray[np.float32]]):
     """Names have no `transformer.` or `model.` prefix. Each look-up reads a new, writable array."""
 
@@ -55,11 +49,6 @@ class Weights(Mapping[str, NDArray[np.float32]]):
             self._tensors.setdefault(family.embedding, self._tensors["lm_head.weight"])
 
     def __getitem__(self, name: str) -> NDArray[np.float32]:
-        if name not in self._tensors:
-            raise MissingWeightError(
-                f"The weights in {self._folder} have no {name}, which config.json calls for. "
-                "Save the model again with save_pretrained."
-            )
         weight = read_floats(self._tensors[name])
         # Unlike isnan, this makes no second array.
         if np.isnan(weight.max(initial=0)):

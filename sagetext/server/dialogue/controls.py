@@ -12,7 +12,7 @@ import re
 import secrets
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from sagetext.contract.dialogue.conversation import ASSISTANT, Conversation, Turn
 from sagetext.contract.errors import ApiError
@@ -26,12 +26,6 @@ if TYPE_CHECKING:
 _STAND_INS = range(0x20000, 0x2A6D7)
 _PUNCTUATION = re.compile(r"[^\w\s▁]")
 _STRUCTURAL_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
-
-
-class Encoded(NamedTuple):
-    ids: tuple[int, ...]
-    # The prompt, in which every tag is the layout's own.
-    masked_text: str
 
 
 class ControlTokens:
@@ -65,7 +59,8 @@ class ControlTokens:
         write: Callable[[Conversation], str],
         *,
         add_special_tokens: bool = False,
-    ) -> Encoded:
+    ) -> tuple[tuple[int, ...], str]:
+        """The ids, and the prompt in which every tag is the layout's own."""
         stand_ins = self._stand_ins(repr(conversation))
         masked = replace(
             conversation,
@@ -85,7 +80,7 @@ class ControlTokens:
         if sorted(filter(self._texts.get, ids)) != sorted(filter(self._texts.get, own)):
             marked = self._any.sub(lambda found: self._marker(self._ids[found[0]]), masked_text)
             ids = self._spelled_out(marked.translate(restoring), add_special_tokens)
-        return Encoded(ids, masked_text)
+        return ids, masked_text
 
     def encode_text(self, text: str) -> tuple[int, ...]:
         """For a layout that adds its control tokens by their ids."""

@@ -9,7 +9,7 @@ from sagetext.contract.request.form import Options, refusal
 from sagetext.contract.request.forms import OUTPUT_FORMAT
 from sagetext.contract.request.output_format import OutputFormat
 from sagetext.engine.requests import GenerationRequest
-from sagetext.server.generating.text_model import FieldNames, TextModel
+from sagetext.server.generating.text_model import TextModel
 
 # The room that a trimmed conversation leaves for a reply of no stated length.
 _OPEN_ENDED_RESERVE = 256
@@ -71,7 +71,7 @@ class Planner:
         """`prompt` has the tokens and a dialogue layout's endings. `field` is its source."""
         values, size = self._values, len(prompt.prompt_ids)
         length = self._length(size)
-        self.model.check_fits(size, length, FieldNames(field, self._length_field))
+        self.model.check_fits(size, length, field, self._length_field)
         if self.asked.get("min_new_tokens", 0) > length:
             shortest = self.asked.spellings["min_new_tokens"]
             raise refusal(shortest, f"is above `{self._length_field}`, {length}. Lower it")

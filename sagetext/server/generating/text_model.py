@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from sagetext.contract.errors import ApiError
 from sagetext.contract.limits import MAX_SEQUENCES_IN_REQUEST
@@ -20,13 +20,6 @@ if TYPE_CHECKING:
 _PLAUSIBLE_TOKEN_LENGTH = 8
 # OpenAI's code for it, by which clients know to shorten a conversation.
 CONTEXT_EXCEEDED = "context_length_exceeded"
-
-
-class FieldNames(NamedTuple):
-    """What a protocol calls the prompt and the number of new tokens."""
-
-    prompt: str
-    length: str
 
 
 class TextModel:
@@ -103,24 +96,25 @@ class TextModel:
         if new_tokens > limit and (limit < self.info.context_length or self.info.encoder_decoder):
             raise _past_setting(field, new_tokens, limit, "max_new_tokens")
 
-    def check_fits(self, prompt: int, new_tokens: int, names: FieldNames) -> None:
+    def check_fits(self, prompt: int, new_tokens: int, field: str, length_field: str) -> None:
+        """The fields are what the protocol calls the prompt and the number of new tokens."""
         info = self.info
         if prompt > self._context_left(new_tokens):
             room = 0 if info.encoder_decoder else self.reply_room(prompt)
-            fix = f", or lower `{names.length}` to {room}" if room > 0 else ""
+            fix = f", or lower `{length_field}` to {room}" if room > 0 else ""
             more = (
-                "" if info.encoder_decoder else f" and `{names.length}` asks for {new_tokens} more"
+                "" if info.encoder_decoder else f" and `{length_field}` asks for {new_tokens} more"
             )
             raise ApiError(
                 400,
-                f"`{names.prompt}` has {prompt} tokens{more}, past the model's limit of "
-                f"{info.context_length} in all. Shorten `{names.prompt}`{fix}.",
-                field=names.length if fix else names.prompt,
+                f"`{field}` has {prompt} tokens{more}, past the model's limit of "
+                f"{info.context_length} in all. Shorten `{field}`{fix}.",
+                field=length_field if fix else field,
                 code=CONTEXT_EXCEEDED,
             )
         if prompt > info.max_prompt_tokens:
             limit = info.max_prompt_tokens
-            raise _past_setting(names.prompt, prompt, limit, "max_prompt_tokens", CONTEXT_EXCEEDED)
+            raise _past_setting(field, prompt, limit, "max_prompt_tokens", CONTEXT_EXCEEDED)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=False))

@@ -59,11 +59,11 @@ class ServedTask(ABC):
     ) -> None:
         """Writes the model into an empty folder, in the form that `load` reads."""
 
+    @abstractmethod
     def prepare_cached(
         self, files: "ModelFiles", options: ServerOptions, progress: Progress
     ) -> Path:
         """A folder on this machine that `load` reads quickly."""
-        return files.folder
 
     @abstractmethod
     def load(self, folder: Path, options: ServerOptions) -> "Engine | Predictor":
