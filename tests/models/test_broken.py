@@ -153,7 +153,7 @@ def test_five_added_tokens_need_five_more_rows(tmp_path, tiny_folder):
     assert "50,257 embedding rows" in message
     files = check_folder(tiny_folder("convai"))
     assert files.dialogue
-    assert Weights(files).shape("wte.weight")[0] == max(DIALOGUE_IDS.values()) + 1
+    assert len(Weights(files)["wte.weight"]) == max(DIALOGUE_IDS.values()) + 1
     assert not any("multiple_choice_head" in name for name in Weights(files))
 
 

@@ -63,7 +63,3 @@ class Weights(Mapping[str, NDArray[np.float32]]):
 
     def __len__(self) -> int:
         return len(self._tensors)
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        """Without reading the tensor."""
-        return self._tensors[name].shape
