@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # What `make setup` installs beside sagetext itself. The demo and a deploy need none of it.
 EXTRAS ?= [dev,torch,sagemaker,plot,eval]
+# The command that installs packages into .venv.
+INSTALL ?= .venv/bin/python -m pip install --disable-pip-version-check --no-compile
 
 INSTALLED := .venv/.installed$(if $(EXTRAS),-extras)
 # In file order, since by size the longest stories, which are one test each, would start last.
@@ -17,7 +19,7 @@ setup: $(INSTALLED) node_modules/.installed
 	$(PYTHON) -m venv .venv
 
 $(INSTALLED): pyproject.toml constraints.txt | .venv/pyvenv.cfg
-	.venv/bin/python -m pip install --disable-pip-version-check --no-compile -c constraints.txt -e ".$(EXTRAS)"
+	$(INSTALL) -c constraints.txt -e ".$(EXTRAS)"
 	touch $@
 
 node_modules/.installed: package.json

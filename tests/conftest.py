@@ -1,5 +1,6 @@
 """Keeps every AWS call on loopback, and loads the fixtures in `tests/fixtures`."""
 
+import gc
 import os
 import signal
 import socket
@@ -20,6 +21,9 @@ os.environ.update(_environment, HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD
 # Beside another worker, torch's threads would spin on the core that the other one needs.
 os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
 os.environ.setdefault("SAGETEXT_CACHE", str(ROOT / ".cache" / "tests"))
+
+# A worker holds torch, the CDK and moto, and each full collection would visit all of their objects.
+gc.set_threshold(100_000)
 
 # A shell starts a background job with Ctrl-C ignored, which the commands under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from sagetext.catalog.backends import BACKENDS
-from tests.fixtures.tools import made_once
+from tests.fixtures.tools import conda_programs
 
 WORKFLOWS = Path(__file__).resolve().parents[2] / ".github" / "workflows"
 LINTERS = ["actionlint=1.7.12", "shellcheck"]
@@ -21,13 +21,7 @@ def linters():
         return os.environ["PATH"]
     if not shutil.which("micromamba"):
         pytest.skip("needs actionlint and shellcheck, or micromamba to install them")
-
-    def install(folder):
-        command = ["micromamba", "create", "-qy", "-p", folder / "env", "-c", "conda-forge"]
-        subprocess.run([*command, *LINTERS], check=True)
-
-    folder = made_once("actionlint", " ".join(LINTERS), install)
-    return f"{folder / 'env' / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    return f"{conda_programs('actionlint', *LINTERS)}{os.pathsep}{os.environ['PATH']}"
 
 
 def job(name):

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from tests.fixtures.tools import made_once
+from tests.fixtures.tools import install_pins, made_once
 
 _PINS = (
     "trl==1.20.0",
@@ -70,8 +70,7 @@ TAGS = {
 @functools.cache
 def folder_of_templates():
     def install(folder):
-        pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile"]
-        subprocess.run([*pip, "--target", folder, *_PINS], check=True)
+        install_pins("--target", folder, *_PINS)
         environment = os.environ | {"PYTHONPATH": str(folder)}
         write = [sys.executable, "-B", "-c", _WRITE_MISTRALS]
         subprocess.run(write, cwd=folder, env=environment, check=True)

@@ -31,7 +31,7 @@ from sagetext.local.loopback import loopback_environment
 from sagetext.local.runtime import ACCOUNT, LocalRuntime
 from tests.emulator.cloud import free_ports
 from tests.fixtures.server import wait_for
-from tests.fixtures.tools import ROOT, conda_python, pinned_python
+from tests.fixtures.tools import ROOT, conda_programs, pinned_python
 from tests.proxy.test_functions import link_runtime_packages
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="AWS builds the emulator for Linux")
@@ -83,7 +83,8 @@ class Function:
 @pytest.fixture(scope="module")
 def runtime(tmp_path_factory):
     """The emulator's command, and the variables of a runtime that holds only boto3."""
-    base = conda_python(RUNTIME.name.removeprefix("python"))
+    version = RUNTIME.name.removeprefix("python")
+    base = conda_programs("python", f"python={version}", "python-gil") / "python"
     python = pinned_python("lambda", Path(__file__).parent / "servers" / "lambda.txt", base)
     task, packages, programs = map(tmp_path_factory.mktemp, ("task", "runtime", "bin"))
     zipfile.ZipFile(function_zip()).extractall(task)
