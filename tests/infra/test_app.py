@@ -143,12 +143,12 @@ def test_a_missing_python_is_explained():
 def test_stacks_without_their_model_cannot_be_deployed(run_app):
     with pytest.raises(SagetextError, match="gone"):
         run_app({"model": "./gone"})
-    stacks = run_app({"model": "./gone"} | NAMES_ONLY).app.synth().stacks
-    assert len(stacks) == 4
-    for stack in stacks:
-        (message,) = stack.messages
-        assert message.level.name == "ERROR"
-        assert "gone" in message.entry.data
+    synthesis = run_app({"model": "./gone"} | NAMES_ONLY)
+    assert len(synthesis.artifacts) == 4
+    assert synthesis.warnings == []
+    for stack in synthesis.artifacts:
+        (message,) = synthesis.messages(stack, "error")
+        assert "gone" in message
 
 
 @pytest.mark.parametrize(
