@@ -1,14 +1,15 @@
 """Checksums of a folder's files, which find damage that leaves a file's size as it was.
 
-They are CRC-32, which is several times quicker than SHA-256: they guard against accidents, not
-against tampering, and are checked at every start.
+They guard against accidents, not against tampering, and are checked at every start. So they are
+CRC-32, which zlib-ng computes with vector instructions, several times as fast as Python's zlib.
 """
 
 import json
 import os
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from zlib_ng import zlib_ng
 
 CHECKSUMS = "sagetext-checksums.json"
 
@@ -58,5 +59,5 @@ def _checksum(path: Path, start: int) -> int:
     with path.open("rb") as file:
         file.seek(start)
         for _ in range(_PART // _BLOCK):
-            checksum = zlib.crc32(file.read(_BLOCK), checksum)
+            checksum = zlib_ng.crc32(file.read(_BLOCK), checksum)
     return checksum

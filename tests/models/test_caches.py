@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import zlib
 from contextlib import closing
 from pathlib import Path
 
@@ -79,6 +80,14 @@ def test_a_damaged_cache_is_repaired_with_one_line(small_original, capsys):
         assert PreparedModel.open(prepare_cached(files, precision="exact").folder) == model
         assert (model.folder / "float.data").read_bytes() == weights
         assert capsys.readouterr().err.count("Repairing the cache") == 1
+
+
+def test_a_folder_that_an_earlier_release_sealed_is_sound(tmp_path):
+    content = bytes(range(256)) * 5000
+    (tmp_path / "weights").write_bytes(content)
+    record = {"version": 1, "files": {"weights": [len(content), zlib.crc32(content)]}}
+    (tmp_path / checksums.CHECKSUMS).write_text(json.dumps(record))
+    assert checksums.find_damage(tmp_path) is None
 
 
 def test_damage_is_found_in_every_part_of_a_large_file(tmp_path):
