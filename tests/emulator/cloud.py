@@ -47,6 +47,7 @@ _LISTINGS = [
     ("sagemaker", "list_models", "Models[].ModelName"),
     ("ssm", "describe_parameters", "Parameters[].Name"),
 ]
+_BOOTSTRAP_TEMPLATE = ROOT / "node_modules/aws-cdk/lib/api/bootstrap/bootstrap-template.yaml"
 _FIREWALL_LISTINGS = {"list_web_acls": "WebACLs", "list_ip_sets": "IPSets"}
 
 
@@ -183,12 +184,21 @@ class Cloud(contextlib.ExitStack):
         return self.run(["cdk", *arguments, "--no-notices"], app, **options)
 
     def _bootstrap(self):
-        """The emulator speaks plain HTTP, which the bucket's policy would refuse."""
-        template = yaml.safe_load(self.cdk(self.folder, "bootstrap", "--show-template").stdout)
+        """With the CLI's own template, but for a bucket policy that refuses plain HTTP."""
+        template = yaml.load(_BOOTSTRAP_TEMPLATE.read_bytes(), yaml.CSafeLoader)
         del template["Resources"]["StagingBucketPolicy"]
-        (self.folder / "bootstrap.json").write_text(json.dumps(template))
-        place = f"aws://{ACCOUNT}/us-east-1"
-        self.cdk(self.folder, "bootstrap", place, "--template", "bootstrap.json")
+        cloudformation = self.client("cloudformation")
+        cloudformation.create_stack(
+            StackName="CDKToolkit",
+            TemplateBody=json.dumps(template),
+            Capabilities=["CAPABILITY_NAMED_IAM"],
+            Parameters=[
+                {"ParameterKey": "FileAssetsBucketKmsKeyId", "ParameterValue": "AWS_MANAGED_KEY"}
+            ],
+        )
+        cloudformation.get_waiter("stack_create_complete").wait(
+            StackName="CDKToolkit", WaiterConfig={"Delay": 0.1, "MaxAttempts": 1000}
+        )
 
     def stacks(self):
         """Those that exist, by name."""
