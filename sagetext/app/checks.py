@@ -9,7 +9,6 @@ from sagetext.catalog.backends import capabilities
 from sagetext.contract.errors import SagetextError
 from sagetext.models.fetch import local_model
 from sagetext.models.generation_config import SavedDefaults
-from sagetext.models.sources.address import parse_optional_source
 from sagetext.settings import Settings
 
 
@@ -56,7 +55,7 @@ def report_saved_defaults(endpoint: Stack, settings: Settings) -> None:
     backend = capabilities(settings.backend)
     if settings.prebuilt or backend.includes_weights:
         return
-    source = parse_optional_source(settings.model, settings.folder, settings.base_model)
+    source = settings.optional_source
     try:
         files = source and local_model(source, settings.task)
     except SagetextError:

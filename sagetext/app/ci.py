@@ -6,12 +6,11 @@ from typing import Any
 
 from aws_cdk import Aws, CfnOutput
 
-from sagetext.account.checks.sizes import draft_source
 from sagetext.app.stack import BaseStack
 from sagetext.contract.errors import SagetextError
 from sagetext.infra.ci import GitHubRoles, PipelineTarget
 from sagetext.models.sources.adapters import adapters_prefix
-from sagetext.models.sources.address import S3Source, parse_optional_source
+from sagetext.models.sources.address import S3Source
 from sagetext.settings import Settings
 from sagetext.settings.file import environment_names, load_settings
 
@@ -65,9 +64,9 @@ def add_pipeline_roles(
 
 def _target(environment: str, settings: Settings) -> PipelineTarget:
     named = [settings, *map(settings.for_model, sorted(settings.models))]
-    models = (parse_optional_source(m.model, m.folder, m.base_model) for m in named)
+    models = (each.optional_source for each in named)
     model, *others = (part for source in models for part in (source, source and source.base))
-    others += filter(None, map(draft_source, settings.each_model()))
+    others += (each.draft_source for each in settings.each_model())
     others.append(adapters_prefix(settings.adapters or ""))
     return PipelineTarget(
         environment=environment,

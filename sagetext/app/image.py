@@ -5,12 +5,11 @@ from typing import cast
 from aws_cdk import CfnOutput
 
 from sagetext.account.releases.holds import require_hold_stands
-from sagetext.account.releases.pinning import guest_sources
 from sagetext.app.stack import BaseStack
 from sagetext.infra.batch import BatchJobs
-from sagetext.infra.image import BuildSize, GuestModel, Handler, ModelImage
+from sagetext.infra.image import BuildSize, Handler, ModelImage
+from sagetext.infra.image.guests import guest_models
 from sagetext.infra.logs import encrypt_log_groups
-from sagetext.models.sources.address import parse_optional_source, parse_source
 from sagetext.settings import Settings
 from sagetext.settings.rollback import Rollback
 from sagetext.settings.workload import builder_size
@@ -20,18 +19,16 @@ def add_image(stack: BaseStack, settings: Settings) -> ModelImage:
     """Adds the build of our server with the model inside, and what batch jobs need to run it."""
     if rollback := Rollback.of(settings):
         require_hold_stands(settings, rollback)
-    draft, guests = settings.draft_model, {} if rollback else _guests(settings)
+    guests = {} if rollback else guest_models(settings)
     image = ModelImage(
         stack,
         "Image",
         name=settings.name,
-        model=None
-        if rollback
-        else parse_optional_source(settings.model, settings.folder, settings.base_model),
+        model=None if rollback else settings.optional_source,
         instance_type=settings.instance_type,
         image=settings.image,
         precision=settings.precision,
-        draft_model=parse_source(draft, settings.folder) if draft and not rollback else None,
+        draft_model=None if rollback else settings.draft_source,
         task=settings.task,
         saved_defaults=settings.saved_defaults,
         guests=guests,
@@ -58,16 +55,6 @@ def add_image(stack: BaseStack, settings: Settings) -> ModelImage:
         description="Give this as `image` to run the same image in another deployment",
     )
     return image
-
-
-def _guests(host: Settings) -> dict[str, GuestModel]:
-    guests, tables = host.guests, host.deployment.models
-    return {
-        name: GuestModel(
-            source, guests[name].guest_environment, tables[name].model if name in tables else ""
-        )
-        for name, source in guest_sources(host).items()
-    }
 
 
 def _handler(settings: Settings) -> Handler | None:

@@ -2,10 +2,9 @@
 
 from aws_cdk import App
 
-from sagetext.account.checks.sizes import draft_source
-from sagetext.account.releases.pinning import guest_sources, pinned_image
+from sagetext.account.releases.pinning import pinned_image
 from sagetext.catalog.backends import capabilities
-from sagetext.models.sources.address import ModelSource, parse_optional_source
+from sagetext.models.sources.address import ModelSource
 from sagetext.models.sources.pins import needs_pin, with_pins
 from sagetext.settings import Settings
 
@@ -17,12 +16,11 @@ def with_pinned_model(app: App, settings: Settings) -> tuple[Settings, list[str]
     if capabilities(settings.backend).includes_weights:
         # The weights come with the model package.
         return settings, []
-    source = parse_optional_source(settings.model, settings.folder, settings.base_model)
-    if source is None:
+    if (source := settings.optional_source) is None:
         return settings, []
     pinned, unpinned = with_pins(source, app.node.try_get_context)
     pairs = {"model": (source, pinned), "base_model": (source.base, pinned.base)}
-    if draft := draft_source(settings):
+    if draft := settings.draft_source:
         pinned_draft, more = with_pins(draft, app.node.try_get_context)
         pairs["draft_model"], unpinned = (draft, pinned_draft), unpinned + more
     warnings = list(map(_not_pinned, unpinned))
@@ -32,7 +30,7 @@ def with_pinned_model(app: App, settings: Settings) -> tuple[Settings, list[str]
 
 
 def unpinned_guests(host: Settings) -> list[str]:
-    parts = (part for source in guest_sources(host).values() for part in (source, source.base))
+    parts = (part for source in host.guest_sources.values() for part in (source, source.base))
     return [_not_pinned(part) for part in parts if part and needs_pin(part)]
 
 

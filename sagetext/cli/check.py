@@ -28,7 +28,6 @@ def check(
     from sagetext.account.checks.findings import Finding, Result
     from sagetext.account.checks.run import run_checks
     from sagetext.account.releases.change import Change
-    from sagetext.account.releases.pinning import with_current_adapters
 
     settings = read_settings(context)
     try:
@@ -37,7 +36,7 @@ def check(
         findings = [Finding("credentials", Result.FAILED, str(error))]
     else:
         say(f"Checking {settings.name} in {session.place}...")
-        findings = run_checks(Change(session, with_current_adapters(session, settings)))
+        findings = run_checks(Change(session, settings.with_current_adapters(lambda: session.s3)))
     if as_json:
         print_json({"name": settings.name, "findings": findings})
     else:

@@ -63,7 +63,7 @@ def export(
     check_free(out)
     platform = None if python is None else Platform(python, arm=settings.instance.graviton)
     variables = model_setup.local_environment(settings)
-    draft = model_setup.draft_source(settings)
+    draft = settings.draft_source
     with unwind_on_signals():
         files = fetch_model(model_setup.model_source(settings), settings.task)
         plan = Export(files, variables, settings.instance.gpus > 0, platform, say, draft)

@@ -8,26 +8,18 @@ from sagetext.cli import model_setup
 from sagetext.cli.terminal import say
 from sagetext.host.paths import cache_folder
 from sagetext.models.cache import cached_folder
-from sagetext.models.sources.adapters import adapters_prefix, list_prefix, under_prefix
-from sagetext.models.sources.address import ModelSource, parse_source
+from sagetext.models.sources.address import ModelSource
 from sagetext.server.guest_baking import GuestParts, cached_adapter
 from sagetext.server.guests import Guest
 from sagetext.settings import Settings
-from sagetext.settings.guest_sizes import host_source, not_an_adapter, refuse_ignored_keys
+from sagetext.settings.guest_sizes import not_an_adapter, refuse_ignored_keys
 from sagetext.sizing.sharing import naming_the_guest
-
-
-def with_listed_adapters(settings: Settings) -> Settings:
-    """A deployment records what a prefix of adapters holds. Here it is listed as it is now."""
-    if prefix := settings.adapters and adapters_prefix(settings.adapters):
-        return settings.with_adapters(under_prefix(prefix, list_prefix(prefix)))
-    return settings
 
 
 def guest_parts(guest: Settings) -> GuestParts:
     """Fetches it, and refuses what a deployment would."""
-    name, source = guest.names.model, parse_source(guest.model, guest.folder, guest.base_model)
-    parts = GuestParts(name, source, model_setup.local_environment(guest), host_source(guest))
+    name, environment = guest.names.model, model_setup.local_environment(guest)
+    parts = GuestParts(name, guest.source, environment, guest.host.optional_source)
     with naming_the_guest(name):
         if parts.adapter:
             refuse_ignored_keys(guest)

@@ -50,14 +50,13 @@ def local(
 
     Example: sagetext local --port 8000 -c streaming=true
     """
-    from sagetext.cli.guest_setup import with_listed_adapters
     from sagetext.cli.model_setup import prepare_for_serving
     from sagetext.local.captures import FolderStore
     from sagetext.local.stack import LocalModel, LocalStack, stack_options
     from sagetext.local.supervisor import SupervisedServer, watch_all
     from sagetext.local.tokens import verifier_for
 
-    settings = with_listed_adapters(read_settings(context, model=model, precision=precision))
+    settings = read_settings(context, model=model, precision=precision).with_current_adapters()
     api_keys = _keys_by_name(api_key or [])
     vllm = None
     if server is not None:

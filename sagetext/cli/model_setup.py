@@ -6,21 +6,21 @@ from typing import TYPE_CHECKING
 from sagetext.cli.terminal import say
 from sagetext.contract.errors import SagetextError
 from sagetext.contract.variables import ServerVariable
+from sagetext.models.generation_config import SavedDefaults
+from sagetext.models.sources.address import FolderSource, ModelSource
+from sagetext.settings import Settings
 
 if TYPE_CHECKING:
-    from sagetext.models.sources.address import ModelSource
     from sagetext.server.baking import HandlerParts
-    from sagetext.settings import Settings
 
 
-def prepare_for_serving(settings: "Settings", *, with_guests: bool = False) -> dict[str, str]:
+def prepare_for_serving(settings: Settings, *, with_guests: bool = False) -> dict[str, str]:
     """Fetch and prepare as needed, and give the variables for a server on this machine."""
-    from sagetext.models.generation_config import SavedDefaults
 
     environment = local_environment(settings)
     folder = prepared_folder(settings)
     environment[ServerVariable.MODEL] = str(folder)
-    if draft := draft_source(settings):
+    if draft := settings.draft_source:
         from sagetext.server.draft import cached_draft
 
         environment[ServerVariable.DRAFT_MODEL] = str(cached_draft(draft, folder, say))
@@ -36,14 +36,14 @@ def prepare_for_serving(settings: "Settings", *, with_guests: bool = False) -> d
     return environment
 
 
-def local_environment(settings: "Settings") -> dict[str, str]:
+def local_environment(settings: Settings) -> dict[str, str]:
     """This machine is not the instance: it is not burstable, and may well have no GPU."""
     environment = dict(settings.server_environment)
     environment.pop(ServerVariable.INSTANCE_TYPE, None)
     return environment
 
 
-def handler_parts(settings: "Settings") -> "HandlerParts | None":
+def handler_parts(settings: Settings) -> "HandlerParts | None":
     if not settings.handler:
         return None
     from sagetext.server.baking import HandlerParts
@@ -52,37 +52,24 @@ def handler_parts(settings: "Settings") -> "HandlerParts | None":
     return HandlerParts(str(settings.path(settings.handler)), files, settings.handler_models)
 
 
-def model_source(settings: "Settings") -> "ModelSource":
+def model_source(settings: Settings) -> ModelSource:
     """For a command that needs a model. The recorded pins are for deployments, and not used."""
-    from sagetext.models.sources.address import parse_source
-
     if settings.is_guest:
         from sagetext.cli.guest_setup import source_alone
 
         return source_alone(settings)
-    return parse_source(settings.model, settings.folder, settings.base_model)
+    return settings.source
 
 
-def optional_source(settings: "Settings") -> "ModelSource | None":
-    from sagetext.models.sources.address import parse_optional_source
-
-    if settings.is_guest:
-        return model_source(settings)
-    return parse_optional_source(settings.model, settings.folder, settings.base_model)
+def optional_source(settings: Settings) -> ModelSource | None:
+    return model_source(settings) if settings.has_model else None
 
 
-def draft_source(settings: "Settings") -> "ModelSource | None":
-    from sagetext.models.sources.address import parse_source
-
-    return parse_source(settings.draft_model, settings.folder) if settings.draft_model else None
-
-
-def prepared_folder(settings: "Settings") -> Path:
+def prepared_folder(settings: Settings) -> Path:
     """In the cache, unless the `model` setting names a folder that needs no preparing."""
     from sagetext.engine.prepared import PreparedModel, is_prepared
     from sagetext.host.paths import cache_folder
     from sagetext.models.cache import cached_folder
-    from sagetext.models.sources.address import FolderSource
     from sagetext.server.baking import mark_no_model
     from sagetext.server.loading import NO_MODEL_MARK
     from sagetext.server.options import ServerOptions

@@ -48,9 +48,7 @@ def plan(
 
     from sagetext.account.aws.session import open_session
     from sagetext.account.checks.sizes import look_up_models
-    from sagetext.cli.guest_setup import with_listed_adapters
     from sagetext.models.fetch import local_model
-    from sagetext.models.sources.address import parse_optional_source
     from sagetext.planning.choosing import ways_to_host
     from sagetext.planning.options import Planner
     from sagetext.planning.volume import Volume
@@ -63,7 +61,7 @@ def plan(
             f"{settings.names.model} runs on the endpoint of {host}, whose plan counts it. "
             f"Give --model-name {host}."
         )
-    source = parse_optional_source(settings.model, settings.folder, settings.base_model)
+    source = settings.optional_source
     elsewhere = settings.prebuilt or settings.existing_endpoint or settings.backend == "marketplace"
     if source is None or (elsewhere and not model):
         raise SagetextError("The settings name no weights to plan for. Give --model.")
@@ -79,7 +77,7 @@ def plan(
         requests_per_day, prompt_tokens, new_tokens * settings.generates, hours, max_wait
     )
     # The settings' guests may not suit the model that --model names in their host's place.
-    guests = GuestSizes() if model else GuestSizes.of(with_listed_adapters(settings))
+    guests = GuestSizes() if model else GuestSizes.of(settings.with_current_adapters())
     planner = Planner(settings, found, volume, draft, guests)
     files = local_model(source, settings.task)
     options = ways_to_host(planner, dialogue=bool(files and files.dialogue))

@@ -29,13 +29,13 @@ def prepare(
     Example: sagetext prepare --model distilbert/distilgpt2 --precision fast
     """
     from sagetext.cli import model_setup
-    from sagetext.cli.guest_setup import guest_parts, with_listed_adapters
+    from sagetext.cli.guest_setup import guest_parts
     from sagetext.contract.variables import ServerVariable
     from sagetext.engine.prepared import PreparedModel, is_prepared
     from sagetext.server.baking import bake
     from sagetext.server.options import ServerOptions
 
-    settings = with_listed_adapters(read_settings(context, model=model, precision=precision))
+    settings = read_settings(context, model=model, precision=precision).with_current_adapters()
     cached = out is None
     with unwind_on_signals():
         if out is None:
@@ -44,10 +44,7 @@ def prepare(
         else:
             options = ServerOptions.from_environment(model_setup.local_environment(settings))
             handler = model_setup.handler_parts(settings)
-            source, draft = (
-                model_setup.optional_source(settings),
-                model_setup.draft_source(settings),
-            )
+            source, draft = model_setup.optional_source(settings), settings.draft_source
             guests = [guest_parts(guest) for guest in settings.guests.values()]
             bake(source, out, options, say, handler=handler, draft=draft, guests=guests)
     result: dict[str, Any] = {"task": settings.task}

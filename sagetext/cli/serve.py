@@ -11,12 +11,11 @@ def serve(
 
     Example: sagetext serve --model distilbert/distilgpt2 --port 8080
     """
-    from sagetext.cli.guest_setup import with_listed_adapters
     from sagetext.cli.model_setup import prepare_for_serving
     from sagetext.server.options import ServerOptions
     from sagetext.server.web import running
 
-    settings = with_listed_adapters(read_settings(context, model=model, precision=precision))
+    settings = read_settings(context, model=model, precision=precision).with_current_adapters()
     with unwind_on_signals():
         options = ServerOptions.from_environment(prepare_for_serving(settings, with_guests=True))
     running.serve(options, "127.0.0.1", port, on_ready=lambda url: print(url, flush=True))

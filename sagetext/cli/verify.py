@@ -64,7 +64,7 @@ def verify(
     Example: sagetext verify prompts.txt --model ./my-model
     """
     from sagetext.models.folder import ModelFiles
-    from sagetext.models.sources.address import S3Source, parse_source
+    from sagetext.models.sources.address import S3Source
     from sagetext.verify.case_file import read_cases
     from sagetext.verify.cases import Plan
     from sagetext.verify.run import verify_deployment
@@ -76,7 +76,7 @@ def verify(
         from sagetext.account.aws.session import open_session
         from sagetext.models.fetch import fetch_model
 
-        source = parse_source(settings.model, settings.folder, settings.base_model)
+        source = settings.source
         if not any(isinstance(part, S3Source) for part in (source, source.base)):
             return fetch_model(source, settings.task)
         session = open_session(settings, profile=profile, region=region)

@@ -2,18 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from pydantic import (
-    ValidationError,
-)
+from pydantic import ValidationError
 
 from sagetext.catalog.backends import BACKENDS, capabilities
 from sagetext.contract.attributes import MAIN_MODEL
 from sagetext.contract.request.table import takes
 from sagetext.contract.tasks import EMBEDDING, RERANK
-from sagetext.settings.guests import (
-    refuse_endpoint_keys,
-    why_no_guests,
-)
+from sagetext.settings.guests import refuse_endpoint_keys, why_no_guests
+from sagetext.settings.hosted_model import HANDLER_KEYS
 
 if TYPE_CHECKING:
     from sagetext.settings.model import Settings
@@ -36,7 +32,7 @@ def check_agreement(settings: "Settings") -> None:
 
 
 def _keys_agree(settings: "Settings") -> None:
-    for key in ("handler_requirements", "handler_files", "handler_models"):
+    for key in HANDLER_KEYS:
         if getattr(settings, key) and not settings.handler:
             raise ValueError(f'{key} is only for a handler. Set handler = "file.py:Class".')
     if not settings.has_model and not settings.handler:

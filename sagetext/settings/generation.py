@@ -1,6 +1,5 @@
 """The `[generation]` table, whose keys follow from the request fields."""
 
-import json
 import re
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSche
 from sagetext.contract.request.defaults import DEFAULTS
 from sagetext.contract.request.field import RequestField
 from sagetext.contract.request.values import BadValueError
-from sagetext.settings.values import parse_toml_value
+from sagetext.settings.values import parse_toml_value, template_json
 
 # A stop string such as "[END]" is no list.
 _TOML_LIST = re.compile(r"""\s*\[\s*["'\d\[\]]""")
@@ -23,8 +22,7 @@ class _GenerationTable(BaseModel):
         return {name: value for name, value in self if value is not None}
 
     def as_variable(self) -> str:
-        # Braces in strings are escaped, so that none is read as a CDK token or a dynamic reference.
-        return "{" + json.dumps(self.stated, separators=(",", ":"))[1:].replace("{", "\\u007b")
+        return template_json(self.stated, separators=(",", ":"))
 
 
 def _key(field: RequestField) -> Any:

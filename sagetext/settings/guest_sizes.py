@@ -6,15 +6,9 @@ from dataclasses import dataclass, field, replace
 from sagetext.contract.errors import SagetextError
 from sagetext.models.fetch import open_source
 from sagetext.models.lora.adapter import Adapter
-from sagetext.models.sources.address import (
-    ArchiveSource,
-    FolderSource,
-    ModelSource,
-    parse_optional_source,
-    parse_source,
-)
+from sagetext.models.sources.address import ArchiveSource, FolderSource
 from sagetext.models.sources.pins import known_base, with_pins
-from sagetext.settings.cdk_context import CONTEXT_FILE, read_json
+from sagetext.settings.guests import ENGINE_KEYS
 from sagetext.settings.model import Settings
 from sagetext.sizing.adapters import adapter_bytes
 from sagetext.sizing.dimensions import Dimensions
@@ -22,8 +16,6 @@ from sagetext.sizing.fitting import Workload
 from sagetext.sizing.remote import Recorded, known_dimensions
 from sagetext.sizing.sharing import naming_the_guest, shares_weights
 
-# An adapter runs in its host's engine, which has these once.
-_ENGINE_KEYS = ("precision", "max_batch_size", "max_queue")
 _LIMITS = ("max_prompt_tokens", "max_new_tokens")
 
 
@@ -43,7 +35,7 @@ class GuestSizes:
         sizes = cls()
         if not (guests := host.guests):
             return sizes
-        recorded = read_json(host.folder / CONTEXT_FILE).get
+        recorded = host.recorded.get
         for name, guest in guests.items():
             with naming_the_guest(name):
                 sizes._add(name, guest, recorded)
@@ -70,7 +62,7 @@ class GuestSizes:
             yield name, Workload(model, precision, guest, guest.task)
 
     def _add(self, name: str, guest: Settings, recorded: Recorded) -> None:
-        source = parse_source(guest.model, guest.folder, guest.base_model)
+        source = guest.source
         listed = name not in guest.deployment.models
         found, config = None, None
         if isinstance(source, FolderSource | ArchiveSource):
@@ -81,7 +73,7 @@ class GuestSizes:
                 raise not_an_adapter(guest)
         elif (base := known_base(source, recorded)) or listed:
             config = {"base_model_name_or_path": str(base or "")}
-        if config is not None and shares_weights(config, source, host_source(guest)):
+        if config is not None and shares_weights(config, source, guest.host.optional_source):
             refuse_ignored_keys(guest)
             self.adapters[name] = found
             return
@@ -91,11 +83,6 @@ class GuestSizes:
             self.whole[name] = guest, model
         else:
             self.unknown.append(name)
-
-
-def host_source(guest: Settings) -> ModelSource | None:
-    host = guest.host
-    return parse_optional_source(host.model, host.folder, host.base_model)
 
 
 def not_an_adapter(guest: Settings) -> SagetextError:
@@ -108,7 +95,7 @@ def not_an_adapter(guest: Settings) -> SagetextError:
 def refuse_ignored_keys(adapter: Settings) -> None:
     """An adapter may have lower limits than its host, and nothing else of an engine's."""
     host, stated = adapter.host, _stated(adapter)
-    for key in (*_ENGINE_KEYS, *_LIMITS):
+    for key in ENGINE_KEYS:
         own, hosts = getattr(adapter, key), getattr(host, key)
         is_lower = key in _LIMITS and own and (not hosts or own < hosts)
         if key in stated and own != hosts and not is_lower:

@@ -3,22 +3,21 @@
 A guest is a model that runs on the endpoint of another, which is its host.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from sagetext.catalog.backends import capabilities
 from sagetext.contract.attributes import MAIN_MODEL
 from sagetext.contract.errors import SagetextError
 from sagetext.contract.tasks import TASKS
 from sagetext.models.sources.adapters import adapters_prefix, in_folder, listing_key, under_prefix
-from sagetext.settings.cdk_context import CONTEXT_FILE, read_json
+from sagetext.settings.cdk_context import CONTEXT_FILE
 from sagetext.settings.hosted_model import ModelSettings
 
 if TYPE_CHECKING:
     from sagetext.settings.model import Settings
 
+_T = TypeVar("_T")
 MAX_GUESTS = 1000
 # An adapter shares its host's engine, so only a whole model has these for itself.
 ENGINE_KEYS = ("precision", "max_batch_size", "max_queue", "max_prompt_tokens", "max_new_tokens")
@@ -65,22 +64,17 @@ def why_no_guests(host: "Settings") -> str | None:
 
 
 @dataclass
-class AdapterListing:
-    """Read once, when it is first needed, so that a teardown works after the folder has gone."""
+class Once(Generic[_T]):
+    """Found when it is first needed, so that a teardown works after the adapters have gone."""
 
-    addresses: dict[str, str] | None = field(default=None, compare=False)
-
-    def read(self, setting: str, folder: Path, path: Callable[[str], Path]) -> dict[str, str]:
-        if self.addresses is None:
-            self.addresses = _listed(setting, folder, path)
-        return self.addresses
+    found: _T | None = field(default=None, compare=False, repr=False)
 
 
-def _listed(setting: str, folder: Path, path: Callable[[str], Path]) -> dict[str, str]:
+def list_adapters(settings: "Settings", setting: str) -> dict[str, str]:
     prefix = adapters_prefix(setting)
     if prefix is None:
-        return in_folder(path(setting).expanduser())
-    pins = read_json(folder / CONTEXT_FILE).get(listing_key(prefix))
+        return in_folder(settings.path(setting).expanduser())
+    pins = settings.recorded.get(listing_key(prefix))
     if not (isinstance(pins, dict) and all(isinstance(pin, str) for pin in pins.values())):
         raise SagetextError(
             f"adapters: {CONTEXT_FILE} does not say what {prefix} holds. Run `sagetext deploy`, "

@@ -167,6 +167,7 @@ OWN_KEYS = frozenset(
 ENGINE_SETTINGS = frozenset(
     {"persona", "max_batch_size", "max_queue", "max_prompt_tokens", "max_new_tokens", "threads"}
 )
+HANDLER_KEYS = ("handler", "handler_requirements", "handler_files", "handler_models")
 # A further model inherits only these where its backend is another.
 HOSTING_KEYS = frozenset(
     {

@@ -1,15 +1,11 @@
 """The settings model: what follows from its keys, for each model of a deployment."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import (
-    Field,
-    PrivateAttr,
-    model_validator,
-)
+from pydantic import Field, PrivateAttr, model_validator
 
 from sagetext.catalog.backends import BACKENDS, capabilities
 from sagetext.catalog.instances import Instance
@@ -22,23 +18,24 @@ from sagetext.contract.variables import ServerVariable
 from sagetext.lifecycle.models import Routed
 from sagetext.lifecycle.names import Names
 from sagetext.models.generation_config import Notes, SavedDefaults
-from sagetext.models.sources.adapters import same_place
-from sagetext.models.sources.address import NO_MODEL
+from sagetext.models.sources.adapters import adapters_prefix, list_prefix, same_place, under_prefix
+from sagetext.models.sources.address import NO_MODEL, ModelSource, parse_source
+from sagetext.models.sources.pins import pin_key, pinned
 from sagetext.settings.agreement import check_agreement
+from sagetext.settings.cdk_context import CONTEXT_FILE, read_json
 from sagetext.settings.deployment_keys import DeploymentKeys
-from sagetext.settings.guests import (
-    MAX_GUESTS,
-    TASK_KEYS,
-    AdapterListing,
-)
-from sagetext.settings.hosted_model import HOSTING_KEYS, OWN_KEYS, ModelKeys
+from sagetext.settings.guests import MAX_GUESTS, TASK_KEYS, Once, list_adapters
+from sagetext.settings.hosted_model import HANDLER_KEYS, HOSTING_KEYS, OWN_KEYS, ModelKeys
+from sagetext.settings.values import template_json
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
 
 _DEPLOYMENT_ONLY = ("models", "adapters")
 _MACHINE_VARIABLES = (
     *(ServerVariable.NAME, ServerVariable.THREADS),
     *(ServerVariable.INSTANCE_TYPE, ServerVariable.SERVERLESS_MEMORY),
 )
-_HANDLER_KEYS = ("handler", "handler_requirements", "handler_files", "handler_models")
 
 
 class Settings(DeploymentKeys):
@@ -53,7 +50,14 @@ class Settings(DeploymentKeys):
     # For a further model: the settings that it came from, and the model whose guest it is.
     _deployment: "Settings | None" = PrivateAttr(default=None)
     _host: str | None = PrivateAttr(default=None)
-    _listing: AdapterListing = PrivateAttr(default_factory=AdapterListing)
+    _listing: Once[dict[str, str]] = PrivateAttr(default_factory=Once)
+    _guests: "Once[dict[str, Settings]]" = PrivateAttr(default_factory=Once)
+
+    def __copy__(self) -> Self:
+        """A copy is made to be changed, so it finds its guests for itself."""
+        copy = super().__copy__()
+        copy._guests = Once()
+        return copy
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
@@ -88,7 +92,7 @@ class Settings(DeploymentKeys):
 
     def _guest(self, name: str, host_name: str, stated: Mapping[str, object]) -> "Settings":
         host = self.for_model(host_name)
-        left_out = {*_DEPLOYMENT_ONLY, *OWN_KEYS, *_HANDLER_KEYS, "name"}
+        left_out = {*_DEPLOYMENT_ONLY, *OWN_KEYS, *HANDLER_KEYS, "name"}
         if stated.get("task", host.task) != host.task:
             left_out |= TASK_KEYS
         values = {key: getattr(host, key) for key in host.model_fields_set - left_out}
@@ -142,19 +146,35 @@ class Settings(DeploymentKeys):
         return self.deployment.for_model(name).host
 
     @property
-    def guests(self) -> dict[str, "Settings"]:
+    def guests(self) -> Mapping[str, "Settings"]:
         """The other models on this one's endpoint, in the order of their names."""
-        whole, own = self.deployment, self.names.model
-        tables = [name for name, table in whole.models.items() if table.endpoint == own]
-        guests = {name: whole.for_model(name) for name in tables}
-        return dict(sorted((guests | self._adapters(list(self.adapter_addresses))).items()))
+        if self._guests.found is None:
+            whole, own = self.deployment, self.names.model
+            tables = [name for name, table in whole.models.items() if table.endpoint == own]
+            guests = {name: whole.for_model(name) for name in tables}
+            guests |= self._adapters(list(self.adapter_addresses))
+            self._guests.found = dict(sorted(guests.items()))
+        return self._guests.found
+
+    @property
+    def guest_sources(self) -> dict[str, ModelSource]:
+        """Each guest's model as synthesis will see it."""
+        recorded = self.recorded
+
+        def exact(source: ModelSource) -> ModelSource:
+            base = exact(source.base) if source.base else None
+            return replace(pinned(source, recorded.get(pin_key(source))), base=base)
+
+        return {name: exact(guest.source) for name, guest in self.guests.items()}
 
     @property
     def adapter_addresses(self) -> dict[str, str]:
         """By name, the subfolders of `adapters` that no table of `models` stands for."""
         if not self.adapters:
             return {}
-        listed = self._listing.read(self.adapters, self._folder, self.path)
+        if self._listing.found is None:
+            self._listing.found = list_adapters(self, self.adapters)
+        listed = self._listing.found
         for name in listed.keys() & {MAIN_MODEL, self.name, *self.models}:
             table = self.models.get(name)
             if not (table and same_place(table.model, listed[name], self._folder)):
@@ -169,8 +189,16 @@ class Settings(DeploymentKeys):
     def with_adapters(self, addresses: dict[str, str]) -> "Settings":
         """A copy that takes `adapters` to hold these, by name."""
         copy = self.model_copy()
-        copy._listing = AdapterListing(addresses)
+        copy._listing = Once(addresses)
         return copy
+
+    def with_current_adapters(self, s3: "Callable[[], S3Client] | None" = None) -> "Settings":
+        """With what a prefix of `adapters` holds now, in place of what a deploy has recorded."""
+        if prefix := adapters_prefix(self.adapters or ""):
+            return self.with_adapters(
+                under_prefix(prefix, list_prefix(prefix, s3() if s3 else None))
+            )
+        return self
 
     @property
     def key_models(self) -> dict[str, tuple[str, ...]]:
@@ -248,6 +276,24 @@ class Settings(DeploymentKeys):
         return self.model.lower() != NO_MODEL
 
     @property
+    def source(self) -> ModelSource:
+        """What `model` and `base_model` name, with no pin. It is an error to have no model."""
+        return parse_source(self.model, self._folder, self.base_model)
+
+    @property
+    def optional_source(self) -> ModelSource | None:
+        return self.source if self.has_model else None
+
+    @property
+    def draft_source(self) -> ModelSource | None:
+        return parse_source(self.draft_model, self._folder) if self.draft_model else None
+
+    @property
+    def recorded(self) -> dict[str, Any]:
+        """What cdk.context.json holds now. A deploy adds its pins to that as it goes."""
+        return read_json(self._folder / CONTEXT_FILE)
+
+    @property
     def image_is_uri(self) -> bool:
         return self.image not in ("codebuild", "docker")
 
@@ -302,8 +348,7 @@ class Settings(DeploymentKeys):
 
     @property
     def persona_json(self) -> str:
-        # Braces are escaped, so that no sentence is read as a CDK token or a dynamic reference.
-        return json.dumps(self.persona).replace("{", "\\u007b")
+        return template_json(self.persona)
 
     def notes_on_defaults(self, saved: SavedDefaults) -> Notes:
         """Which of the defaults that the model was saved with apply, and which cannot."""
@@ -320,5 +365,5 @@ class Settings(DeploymentKeys):
         """A copy that knows where it was read from."""
         copy = self.model_copy()
         copy._folder, copy._environment = folder, environment
-        copy._listing = AdapterListing()
+        copy._listing = Once()
         return copy

@@ -9,7 +9,7 @@ from sagetext.catalog.backends import capabilities
 from sagetext.contract.errors import SagetextError
 from sagetext.lifecycle.names import Names
 from sagetext.lifecycle.versions import VLLM_PLATFORMS
-from sagetext.settings.cdk_context import CONTEXT_FILE, read_json
+from sagetext.settings.cdk_context import CONTEXT_FILE
 from sagetext.settings.model import Settings
 
 FORMAT = 1
@@ -34,7 +34,7 @@ class Rollback:
     def of(cls, settings: Settings) -> "Rollback | None":
         """Raises SagetextError where the settings could not run that version."""
         key = rollback_key(settings.names)
-        saved = read_json(settings.folder / CONTEXT_FILE).get(key)
+        saved = settings.recorded.get(key)
         if saved is None:
             return None
         if not (

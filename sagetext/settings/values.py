@@ -1,6 +1,7 @@
 """The kinds of value that a setting can hold, with the spellings that each accepts."""
 
 import ipaddress
+import json
 import re
 import tomllib
 from collections.abc import Callable
@@ -54,6 +55,12 @@ def parse_toml_value(text: str) -> Any:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         raise ValueError(f"{text!r} is not a TOML list or table. Check its quotes.") from None
+
+
+def template_json(value: object, **options: Any) -> str:
+    """Braces in strings are escaped, so that none is read as a CDK token or a dynamic reference."""
+    text = json.dumps(value, **options)
+    return text[0] + text[1:].replace("{", "\\u007b")
 
 
 def typed_on_command_line(plain: Callable[[str], Any]) -> BeforeValidator:

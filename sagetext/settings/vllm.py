@@ -1,12 +1,12 @@
 """What the settings tell vLLM and its proxy, in a deployment and on this machine alike."""
 
-import json
 from typing import Any
 
 from sagetext.contract.backends import VLLM_SETTINGS
 from sagetext.contract.limits import MAX_STOP_STRINGS
 from sagetext.contract.variables import ProxyVariable
 from sagetext.settings.model import Settings
+from sagetext.settings.values import template_json
 
 APPLIED_BY_THE_PROXY = {"persona", "saved_defaults", "max_prompt_tokens", "max_new_tokens"}
 # A transcript's two labels come on top of a request's own stop strings.
@@ -29,9 +29,7 @@ def server_flags(settings: Settings) -> dict[str, Any]:
 def proxy_variables(settings: Settings, *, hosted: bool) -> dict[str, str]:
     """`hosted` says that sagetext started the server, which therefore has one model."""
     stated = settings.model_dump(include=APPLIED_BY_THE_PROXY, exclude_defaults=True)
-    text = json.dumps(stated | {"hosted": hosted}, sort_keys=True)
-    # Braces in strings are escaped, so that none is read as a CDK token or a dynamic reference.
-    variables = {VLLM_SETTINGS: "{" + text[1:].replace("{", "\\u007b")}
+    variables = {VLLM_SETTINGS: template_json(stated | {"hosted": hosted}, sort_keys=True)}
     if settings.generation.stated:
         variables[ProxyVariable.GENERATION.value] = settings.generation.as_variable()
     return variables

@@ -3,9 +3,8 @@
 from sagetext.catalog.backends import capabilities
 from sagetext.contract.errors import SagetextError
 from sagetext.models.fetch import local_model
-from sagetext.models.sources.address import parse_optional_source, parse_source
+from sagetext.models.sources.address import ModelSource
 from sagetext.models.sources.pins import known_base, with_pins
-from sagetext.settings.cdk_context import CONTEXT_FILE, read_json
 from sagetext.settings.guest_sizes import GuestSizes
 from sagetext.settings.model import Settings
 from sagetext.sizing.adapters import merged_host_message, why_not_batchable
@@ -13,19 +12,20 @@ from sagetext.sizing.builder import BuildNeeds, choose_builder
 from sagetext.sizing.dimensions import Dimensions
 from sagetext.sizing.fitting import Workload, check_fits
 from sagetext.sizing.remote import known_dimensions
+from sagetext.sizing.sharing import naming_the_guest
 from sagetext.sizing.vllm import plan_vllm_for
 from sagetext.sizing.vllm_adapters import check_host, largest_rank, slot_count
 
 
 def known_model(settings: Settings, ask_hub: bool = False) -> Dimensions | None:
     """As `known_dimensions`, for the settings' model."""
-    return _known(settings, settings.model, settings.base_model, ask_hub)
+    return _known(settings, settings.optional_source, ask_hub)
 
 
-def _known(settings: Settings, text: str, base: str | None, ask_hub: bool) -> Dimensions | None:
-    if (source := parse_optional_source(text, settings.folder, base)) is None:
+def _known(settings: Settings, source: ModelSource | None, ask_hub: bool) -> Dimensions | None:
+    if source is None:
         return None
-    recorded = read_json(settings.folder / CONTEXT_FILE).get
+    recorded = settings.recorded.get
     pinned, _ = with_pins(source, recorded)
     return known_dimensions(pinned, settings.task, recorded, ask_hub=ask_hub)
 
@@ -48,8 +48,7 @@ def check_fit(
         plan = plan_vllm_for(model, settings.hosting, settings.precision, settings)
         if guests.adapters:
             check_host(model, plan.dtype)
-            source = parse_source(settings.model, settings.folder, settings.base_model)
-            files = local_model(source)
+            files = local_model(settings.source)
             rank = largest_rank(guests.adapters_here, model, files.folder if files else None)
             slot_count(model, plan, settings, rank)
         return plan.context_length
@@ -76,14 +75,14 @@ def check_guests_fit(host: Settings) -> None:
     model = known_model(host, ask_hub=True)
     if not (model and model.config):
         return
-    source = parse_optional_source(host.model, host.folder, host.base_model)
-    merged = bool(source and known_base(source, read_json(host.folder / CONTEXT_FILE).get))
+    merged = known_base(host.source, host.recorded.get)
     for name, adapter in guests.adapters.items():
         if merged:
             raise SagetextError(merged_host_message(name))
-        if reason := adapter and why_not_batchable(adapter.folder, model.config):
-            raise SagetextError(f"The model {name}: {reason}")
-    draft = _known(host, host.draft_model, None, ask_hub=True) if host.draft_model else None
+        with naming_the_guest(name):
+            if reason := adapter and why_not_batchable(adapter.folder, model.config):
+                raise SagetextError(reason)
+    draft = _known(host, host.draft_source, ask_hub=True)
     check_fit(host, model, draft if draft and draft.config else None, guests)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from sagetext.account.aws.endpoints import find_endpoint
 from sagetext.account.aws.session import Session
 from sagetext.account.checks.findings import Result, Verdict
-from sagetext.account.checks.sizes import draft_source, look_up_models
+from sagetext.account.checks.sizes import look_up_models
 from sagetext.account.releases.pinning import (
     UnseenModelError,
     loads_from_hub,
@@ -69,7 +69,7 @@ def _source(session: Session, settings: Settings, source: ModelSource) -> Iterat
     others = []
     if isinstance(base, HubSource | S3Source):
         others.append(("The adapter's base", _remote(session, settings, base)))
-    if draft := draft_source(settings):
+    if draft := settings.draft_source:
         others.append(("The draft model", _exists(session, settings, draft)))
     unseen = any(each is Result.UNKNOWN for _, (each, _) in others)
     fit, size = (

@@ -8,10 +8,9 @@ from sagetext.account.aws.session import Session
 from sagetext.account.releases.pinning import model_source, record_in_context
 from sagetext.contract.errors import SagetextError
 from sagetext.models.fetch import local_base, local_model
-from sagetext.models.sources.address import HubSource, ModelSource, S3Source, parse_source
+from sagetext.models.sources.address import HubSource, ModelSource, S3Source
 from sagetext.models.sources.pins import known_base, needs_pin, pin_key, pinned, remote_base
 from sagetext.settings import Settings
-from sagetext.settings.cdk_context import CONTEXT_FILE, read_json
 from sagetext.sizing.dimensions import Dimensions
 from sagetext.sizing.remote import RECORD_PREFIX, as_record, look_up, record_key
 
@@ -28,7 +27,7 @@ def look_up_models(
     """The model and its draft. Either is None where there is none, or only a build could tell."""
     model, draft = (
         _look_up(each, settings.task, s3) if each else None
-        for each in (source, draft_source(settings))
+        for each in (source, settings.draft_source)
     )
     return model, draft
 
@@ -47,16 +46,12 @@ def _look_up(source: ModelSource, task: str, s3: ClientMaker) -> Dimensions | No
     return Dimensions.of(files) if (files := local_model(whole, task)) else None
 
 
-def draft_source(settings: Settings) -> ModelSource | None:
-    return parse_source(settings.draft_model, settings.folder) if settings.draft_model else None
-
-
 def record_sizes(session: Session, settings: Settings) -> None:
     """Call it once the pins are recorded. A record stands for one pin, and goes with it."""
     if (source := model_source(settings)) is None:
         return
-    recorded = read_json(settings.folder / CONTEXT_FILE)
-    for each in (known_base(source, recorded.get) or source, draft_source(settings)):
+    recorded = settings.recorded
+    for each in (known_base(source, recorded.get) or source, settings.draft_source):
         exact = each and pinned(each, recorded.get(pin_key(each)))
         if not isinstance(exact, HubSource | S3Source) or needs_pin(exact):
             continue

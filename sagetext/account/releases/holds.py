@@ -20,13 +20,11 @@ from sagetext.models.fetch import open_source
 from sagetext.models.fingerprint import file_digest
 from sagetext.models.sources.address import ArchiveSource, FolderSource
 from sagetext.settings import Settings
+from sagetext.settings.hosted_model import HANDLER_KEYS
 from sagetext.settings.rollback import Rollback, rollback_key
 
 # The settings that a version has built in, and that a rollback therefore overrides.
-IMAGE_KEYS = (
-    *("model", "base_model", "draft_model", "precision", "task", "image"),
-    *("handler", "handler_requirements", "handler_files", "handler_models"),
-)
+IMAGE_KEYS = ("model", "base_model", "draft_model", "precision", "task", "image", *HANDLER_KEYS)
 _MODEL_FILES, _HANDLER_FILE = "the model's files", "the handler's file"
 _GUEST = "the model "
 

@@ -4,9 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from sagetext.account.aws.failures import AwsError, aws_errors
 from sagetext.account.aws.session import Session
@@ -15,13 +13,7 @@ from sagetext.contract.errors import SagetextError
 from sagetext.lifecycle.images import ImageUri
 from sagetext.lifecycle.names import Names
 from sagetext.models.sources.adapters import adapters_prefix, list_prefix, listing_key, under_prefix
-from sagetext.models.sources.address import (
-    HubSource,
-    ModelSource,
-    S3Source,
-    parse_optional_source,
-    parse_source,
-)
+from sagetext.models.sources.address import HubSource, ModelSource, S3Source
 from sagetext.models.sources.hub import HubUnreachableError
 from sagetext.models.sources.identity import guest_digest, source_identity
 from sagetext.models.sources.pins import (
@@ -52,12 +44,11 @@ def model_source(settings: Settings) -> ModelSource | None:
         or settings.existing_endpoint
     ):
         return None
-    return parse_optional_source(settings.model, settings.folder, settings.base_model)
+    return settings.optional_source
 
 
 def public_hub_model(settings: Settings) -> bool:
-    source = parse_optional_source(settings.model, settings.folder, settings.base_model)
-    return isinstance(source, HubSource) and not settings.hub_token_secret
+    return isinstance(settings.optional_source, HubSource) and not settings.hub_token_secret
 
 
 def loads_from_hub(settings: Settings) -> bool:
@@ -67,28 +58,23 @@ def loads_from_hub(settings: Settings) -> bool:
     if settings.adapters or any(_tables_of_guests(settings)):
         return False
     # An adapter is merged in a build.
-    source = parse_source(settings.model, settings.folder, settings.base_model)
-    return known_base(source, _recorded(settings).get) is None
-
-
-def _recorded(settings: Settings) -> dict[str, Any]:
-    return read_json(settings.folder / CONTEXT_FILE)
+    return known_base(settings.source, settings.recorded.get) is None
 
 
 def recorded_pin(settings: Settings, source: ModelSource) -> str | None:
-    pin: str | None = _recorded(settings).get(pin_key(source))
+    pin: str | None = settings.recorded.get(pin_key(source))
     return pin if needs_pin(source) else None
 
 
 def deployed_source(settings: Settings) -> ModelSource | None:
     """The model as synthesis will see it."""
     source = model_source(settings)
-    return with_pins(source, _recorded(settings).get)[0] if source else None
+    return with_pins(source, settings.recorded.get)[0] if source else None
 
 
 def pinned_image(settings: Settings) -> str:
     """`image`, by its digest where one is recorded."""
-    digest = _recorded(settings).get(_image_key(settings))
+    digest = settings.recorded.get(_image_key(settings))
     return f"{settings.image.rpartition(':')[0]}@{digest}" if digest else settings.image
 
 
@@ -116,7 +102,7 @@ def look_up_pin(session: Session, settings: Settings, source: ModelSource) -> st
 def look_up_base(session: Session, settings: Settings, source: ModelSource) -> ModelSource | None:
     """The base model, if `source` is an adapter."""
     if source.base or not isinstance(source, HubSource | S3Source):
-        return known_base(source, _recorded(settings).get)
+        return known_base(source, settings.recorded.get)
     with _seen_from_here(settings, source):
         return remote_base(source, None if isinstance(source, HubSource) else session.s3)
 
@@ -148,10 +134,9 @@ def record_pin(session: Session, settings: Settings, *, keep: bool) -> str | Non
     told = [_record_one(session, settings, source, keep)]
     if isinstance(source, HubSource | S3Source) and not (source.base or kept):
         _record_base(session, settings, source)
-    if base := known_base(source, _recorded(settings).get):
+    if base := known_base(source, settings.recorded.get):
         told.append(_record_one(session, settings, base, keep))
-    if settings.draft_model:
-        draft = parse_source(settings.draft_model, settings.folder)
+    if draft := settings.draft_source:
         told.append(_record_one(session, settings, draft, keep))
     return " ".join(filter(None, told)) or None
 
@@ -160,8 +145,7 @@ def record_guest_pins(session: Session, host: Settings, *, keep: bool) -> list[s
     """As `record_pin`. An adapter's base is its host, so only one that is stated gets a pin."""
     told = []
     for guest in _tables_of_guests(host):
-        source = parse_source(guest.model, guest.folder, guest.base_model)
-        parts = filter(None, (source, source.base))
+        parts = filter(None, (guest.source, guest.source.base))
         told += [_record_one(session, guest, part, keep) for part in parts]
     return list(filter(None, told))
 
@@ -178,7 +162,7 @@ def record_adapters(session: Session, settings: Settings, *, keep: bool) -> str 
     prefix = adapters_prefix(settings.adapters or "")
     if prefix is None:
         return None
-    before = _recorded(settings).get(listing_key(prefix))
+    before = settings.recorded.get(listing_key(prefix))
     if before and keep:
         return None
     try:
@@ -195,31 +179,10 @@ def record_adapters(session: Session, settings: Settings, *, keep: bool) -> str 
     return f"Pinned the {len(pins)} adapters under {prefix} in {path}. Commit that file."
 
 
-def with_current_adapters(session: Session, settings: Settings) -> Settings:
-    """The settings with the adapters that a deploy would pin. It records nothing."""
-    if prefix := adapters_prefix(settings.adapters or ""):
-        return settings.with_adapters(under_prefix(prefix, list_prefix(prefix, session.s3)))
-    return settings
-
-
-def guest_sources(host: Settings) -> dict[str, ModelSource]:
-    """Each guest's model as synthesis will see it."""
-    recorded = _recorded(host)
-
-    def exact(source: ModelSource) -> ModelSource:
-        base = exact(source.base) if source.base else None
-        return replace(pinned(source, recorded.get(pin_key(source))), base=base)
-
-    return {
-        name: exact(parse_source(guest.model, guest.folder, guest.base_model))
-        for name, guest in host.guests.items()
-    }
-
-
 def guest_digests(host: Settings) -> dict[str, str]:
     """As a manifest would have them. A guest whose files cannot be read is left out."""
     found, guests = {}, host.guests
-    for name, source in guest_sources(host).items():
+    for name, source in host.guest_sources.items():
         with suppress(SagetextError):
             found[name] = guest_digest(source, guests[name].task, guests[name].guest_environment)
     return found
@@ -228,7 +191,7 @@ def guest_digests(host: Settings) -> dict[str, str]:
 def _record_image(session: Session, settings: Settings, keep: bool) -> str | None:
     """An image is copied once for each URI, so a tag that has moved must give another URI."""
     image, key = ImageUri.parse(settings.image), _image_key(settings)
-    before = _recorded(settings).get(key)
+    before = settings.recorded.get(key)
     # The tags in a deployment's own repositories cannot move.
     fixed = "imageDigest" in image.image_id or image.repository.startswith(Names("").repository)
     if fixed or (before and keep):

@@ -14,20 +14,16 @@ from sagetext.contract.variables import ServerVariable
 from sagetext.export.artifact import IMAGE_PYTHON
 from sagetext.host.paths import PACKAGE
 from sagetext.infra.acknowledgments import acknowledge
-from sagetext.infra.backends.base import model_source
 from sagetext.infra.image.build import Build
 from sagetext.infra.image.context import BuildContext
-from sagetext.infra.image.guests import GuestLayer, GuestModel
+from sagetext.infra.image.guests import GuestLayer, GuestModel, guest_models
 from sagetext.infra.image.job import KeptImage, ObjectResult
 from sagetext.infra.image.repository import image_repository
 from sagetext.infra.logs import RETENTION, Logs
 from sagetext.infra.target import template_text
 from sagetext.infra.zips import source_files
 from sagetext.lifecycle.versions import VLLM_ARTIFACT, Origin, artifact_key
-from sagetext.models.sources.address import parse_source
-from sagetext.models.sources.pins import pin_key, pinned
 from sagetext.settings import Settings
-from sagetext.settings.cdk_context import CONTEXT_FILE, read_json
 from sagetext.settings.workload import builder_size
 from sagetext.sizing.fitting import build_limits
 
@@ -56,20 +52,12 @@ def vllm_artifact(stack: Stack, settings: Settings, weights: str) -> str:
         "saved_defaults": settings.saved_defaults,
     }
     origin = Origin(template_text(settings.model), weights, VLLM_ARTIFACT)
-    return build_artifact(stack, settings, context, origin, _adapters(settings))
-
-
-def _adapters(host: Settings) -> dict[str, GuestModel]:
-    guests, tables = host.guests, host.deployment.models
-    recorded, adapters = read_json(host.folder / CONTEXT_FILE), {}
-    for name, guest in guests.items():
-        source = parse_source(guest.model, guest.folder)
+    adapters = {
         # Synthesis has refused any base but the host.
-        base = model_source(host) if guest.base_model else None
-        exact = replace(pinned(source, recorded.get(pin_key(source))), base=base)
-        label = tables[name].model if name in tables else ""
-        adapters[name] = GuestModel(exact, guest.guest_environment, label)
-    return adapters
+        name: replace(each, model=replace(each.source, base=each.source.base and settings.source))
+        for name, each in guest_models(settings).items()
+    }
+    return build_artifact(stack, settings, context, origin, adapters)
 
 
 def kept_artifact(stack: Stack, settings: Settings, tag: str, origin: Origin | None = None) -> str:
@@ -102,7 +90,7 @@ def export_context(settings: Settings, server: Literal["torchserve", "triton"]) 
 
 def _model_context(settings: Settings, kind: str) -> BuildContext:
     context = BuildContext(plan={"kind": kind, "task": settings.task})
-    context.add_model(model_source(settings), settings.task)
+    context.add_model(settings.source, settings.task)
     context.limits |= build_limits(settings.hosting, settings)
     return context
 
@@ -117,7 +105,7 @@ def build_artifact(
     """Returns the `s3://` address. It is made of names alone, so no stack exports it."""
     context.files |= source_files(PACKAGE.parent, [f"sagetext/{name}" for name in _BUILD_FILES])
     bucket, address, logs = _bucket(stack, settings)
-    layer = GuestLayer(guests, model_source(settings), context.digest) if guests else None
+    layer = GuestLayer(guests, settings.source, context.digest) if guests else None
     key = artifact_key(layer.tag if layer else context.digest)
     Build(
         stack,

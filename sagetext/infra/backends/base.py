@@ -14,14 +14,12 @@ from sagetext.infra.backends.images import ManagedImage
 from sagetext.infra.hosting import Container
 from sagetext.models.fetch import local_model
 from sagetext.models.folder import ModelFiles
-from sagetext.models.sources.address import HubSource, ModelSource, parse_source
+from sagetext.models.sources.address import HubSource
 from sagetext.settings import Settings
+from sagetext.settings.hosted_model import HANDLER_KEYS
 
 # Gives the stack for an artifact's build, which exists only once it is asked for.
 StackMaker = Callable[[], Stack]
-
-# Settings that only our engine reads.
-_HANDLER_SETTINGS = ("handler", "handler_requirements", "handler_files", "handler_models")
 
 
 class Backend(ABC):
@@ -35,7 +33,7 @@ class Backend(ABC):
 
     def container(self, settings: Settings, build_stack: StackMaker) -> Container:
         """Raises SagetextError for settings that this backend cannot honour."""
-        refuse_settings(settings, f"the {self.name} backend", {*_HANDLER_SETTINGS, *self.unread})
+        refuse_settings(settings, f"the {self.name} backend", {*HANDLER_KEYS, *self.unread})
         if settings.image == "docker":
             raise SagetextError(
                 f"image: the {self.name} backend runs an image of AWS's, so Docker has nothing to "
@@ -73,28 +71,20 @@ class WeightsBackend(Backend):
 
     def hub_source(self, settings: Settings) -> HubSource | None:
         """The model, where the server loads it by itself. A token must stay out of templates."""
-        source = model_source(settings)
+        source = settings.source
         # An adapter needs the build, which merges it into its base.
         if settings.hub_token_secret or source.base is not None:
             return None
         return source if isinstance(source, HubSource) else None
 
     def checked_files(self, settings: Settings) -> ModelFiles | None:
-        files = local_files(settings)
+        """The model, where it is on this machine. Synthesis downloads nothing."""
+        files = local_model(settings.source, settings.task)
         if files and files.dialogue:
             raise SagetextError(DIALOGUE_REFUSAL)
         if files:
             refuse_encoder_decoder(files.config)
         return files
-
-
-def model_source(settings: Settings) -> ModelSource:
-    return parse_source(settings.model, settings.folder, settings.base_model)
-
-
-def local_files(settings: Settings) -> ModelFiles | None:
-    """The checked model, where it is on this machine. Synthesis downloads nothing."""
-    return local_model(model_source(settings), settings.task)
 
 
 def refuse_settings(settings: Settings, subject: str, keys: set[str] | frozenset[str]) -> None:

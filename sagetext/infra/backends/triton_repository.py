@@ -13,7 +13,6 @@ from sagetext.contract.backends import CALL_TENSOR
 from sagetext.contract.errors import SagetextError, did_you_mean
 from sagetext.export.artifact import IMAGE_PYTHON, REPOSITORY_FOLDER
 from sagetext.infra.backends import pbtxt
-from sagetext.infra.backends.base import model_source
 from sagetext.infra.image.context import MODEL_ARCHIVE, BuildContext
 from sagetext.models.formats.foreign import refuse_foreign
 from sagetext.models.sources.address import (
@@ -90,7 +89,7 @@ class Repository:
 
 def own_repository(settings: Settings) -> Repository | None:
     """None where `model` is a checkpoint, which the build exports."""
-    source, chosen = model_source(settings), settings.triton_model
+    source, chosen = settings.source, settings.triton_model
     if chosen and isinstance(source, HubSource) and not settings.existing_endpoint:
         raise SagetextError(
             f"triton_model: {source} is a Hub id, not a Triton repository. Set model to the "

@@ -14,6 +14,8 @@ from sagetext.infra.image.context import BuildContext
 from sagetext.lifecycle.guests import BASE_TAG_PREFIX, Entry, write_manifest
 from sagetext.models.sources.address import ModelSource, S3Source, parse_source
 from sagetext.models.sources.identity import guest_digest
+from sagetext.settings import Settings
+from sagetext.sizing.sharing import naming_the_guest
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,15 @@ class GuestModel:
         return self.environment.get(ServerVariable.TASK, GENERATION.name)
 
 
+def guest_models(host: Settings) -> dict[str, GuestModel]:
+    """The guests in the settings, with their recorded pins."""
+    labels = {name: table.model for name, table in host.deployment.models.items()}
+    return {
+        name: GuestModel(source, host.guests[name].guest_environment, labels.get(name, ""))
+        for name, source in host.guest_sources.items()
+    }
+
+
 class GuestLayer:
     """`host_tag` is that of the image without guests, which is built once and then built upon."""
 
@@ -50,10 +61,8 @@ class GuestLayer:
         self._contexts: dict[str, BuildContext] = {}
         self._entries: dict[str, Entry] = {}
         for name, guest in guests.items():
-            try:
+            with naming_the_guest(name):
                 self._add(name, guest, host)
-            except SagetextError as error:
-                raise SagetextError(f"The model {name}: {error}") from None
         digests = {name: [entry.digest, entry.plan] for name, entry in self._entries.items()}
         described = json.dumps([host_tag, digests], sort_keys=True)
         self.tag = hashlib.sha256(described.encode()).hexdigest()[:32]
