@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sagetext.account.aws.failures import aws_errors, noting, one_line
 from sagetext.account.aws.session import Session
@@ -11,10 +11,12 @@ from sagetext.lifecycle.access_names import RESTRICTIONS_OUTPUT, token_in_enviro
 from sagetext.lifecycle.keys import unpack_key_outputs
 from sagetext.lifecycle.models import models_among, routed_models, stack_names
 from sagetext.lifecycle.names import DEFAULT_KEY, Names, Output, key_id_output
-from sagetext.lifecycle.removal.expiry import describe_stack, describe_stacks, stack_owner
-
-if TYPE_CHECKING:
-    from mypy_boto3_cloudformation.type_defs import StackTypeDef
+from sagetext.lifecycle.removal.expiry import (
+    LiveStack,
+    describe_stack,
+    describe_stacks,
+    stack_owner,
+)
 
 
 @dataclass(frozen=True)
@@ -92,13 +94,17 @@ def no_deployment(session: Session, name: str) -> SagetextError:
 class Stacks:
     """The stacks that have a deployment's names, by name."""
 
-    ours: "dict[str, StackTypeDef]"
+    ours: dict[str, LiveStack]
     # Somebody else's, which no command may change.
-    foreign: "dict[str, StackTypeDef]"
+    foreign: dict[str, LiveStack]
     # The main model, and each further one that has a stack.
     models: list[Names]
     # Why a model that the API does not use may be missing from these.
     unlisted: str = ""
+
+    def outputs(self, name: str) -> dict[str, str]:
+        """Empty unless the stack is there, and is ours."""
+        return stack_outputs(self.ours.get(name))
 
 
 def find_stacks(session: Session, name: str) -> Stacks:
@@ -126,9 +132,9 @@ def public_url(outputs: Mapping[str, str]) -> str:
     return f"{url.rstrip('/')}/{outputs[Output.RESOURCE]}"
 
 
-def stack_outputs(stack: "StackTypeDef") -> dict[str, str]:
-    outputs = {output["OutputKey"]: output["OutputValue"] for output in stack.get("Outputs", [])}
-    return unpack_key_outputs(outputs)
+def stack_outputs(stack: LiveStack | None) -> dict[str, str]:
+    outputs = stack.get("Outputs", []) if stack else []
+    return unpack_key_outputs({output["OutputKey"]: output["OutputValue"] for output in outputs})
 
 
 def deployed_properties(session: Session, stack: str, kind: str) -> list[dict[str, Any]]:
@@ -138,7 +144,7 @@ def deployed_properties(session: Session, stack: str, kind: str) -> list[dict[st
     return [resource["Properties"] for resource in resources if resource["Type"] == kind]
 
 
-def first_failure(session: Session, stack: "StackTypeDef") -> str:
+def first_failure(session: Session, stack: LiveStack) -> str:
     """Why the stack's last change failed. The first failure is the cause of the later ones."""
     pages = session.cloudformation.get_paginator("describe_stack_events").paginate(
         StackName=stack["StackId"], PaginationConfig={"MaxItems": 500}

@@ -16,13 +16,7 @@ from sagetext.cli.eval import (
     write_reports,
 )
 from sagetext.cli.options import Context, Json, Profile, Region, read_settings
-from sagetext.cli.reporting import (
-    columns,
-    confirm,
-    describe_expiry,
-    print_json,
-    show,
-)
+from sagetext.cli.reporting import columns, confirm, describe_expiry, print_json, show
 from sagetext.cli.signals import unwind_on_signals
 from sagetext.cli.terminal import say
 from sagetext.contract.attributes import TEST_PURPOSE
@@ -111,12 +105,13 @@ class Release:
         only_api: bool = False,
     ) -> None:
         """Pins the models, and raises unless the checks and the gate allow the deploy."""
-        from sagetext.account.aws.failures import noting
+        from sagetext.account.aws.bootstrap import bootstrap_target
+        from sagetext.account.aws.cdk import run_cdk
+        from sagetext.account.aws.failures import telling
         from sagetext.account.checks.guests import record_guest_sizes
         from sagetext.account.checks.sizes import record_sizes
         from sagetext.account.releases.api_alone import require_api_alone
         from sagetext.account.releases.change import Change
-        from sagetext.account.releases.deploying import run_bootstrap
         from sagetext.account.releases.holds import complete_hold, move_held_pin
         from sagetext.account.releases.key_plans import record_key_plans
         from sagetext.account.releases.pinning import record_adapters, record_guest_pins, record_pin
@@ -140,12 +135,9 @@ class Release:
                 record_sizes(session, model)
                 record_guest_sizes(session, model)
         # The checks, which follow, stop a deploy that AWS is throttling.
-        problems: list[str] = []
-        with noting(problems, "Which stack holds each key's usage plan is unknown"):
+        with telling(say, "Which stack holds each key's usage plan is unknown"):
             if news := record_key_plans(change):
                 say(news)
-        for problem in problems:
-            say(problem)
         if only_api:
             require_api_alone(change, trust_settings=skip_check)
             self._overrides[ONLY_API] = "true"
@@ -154,7 +146,9 @@ class Release:
                 confirm(
                     f"Bootstrap {session.place} for the CDK? It makes a bucket, and admin roles."
                 )
-            run_bootstrap(session, settings, self._overrides)
+            run_cdk(
+                session, settings.folder, self._overrides, "bootstrap", bootstrap_target(session)
+            )
         for model in () if skip_check else change.hosted_models:
             if rollback := change.rollback(model):
                 complete_hold(model, rollback)
@@ -222,19 +216,17 @@ def _report(
     evaluation: "Report | None",
     as_json: bool,
 ) -> None:
-    from sagetext.account.aws.failures import noting
+    from sagetext.account.aws.failures import telling
     from sagetext.account.deployment import find_stacks, public_url
     from sagetext.account.releases.sharing import listed
     from sagetext.account.reports.schedule import read_schedule
     from sagetext.lifecycle.models import recorded
     from sagetext.lifecycle.names import Output
 
-    schedule, unknown = None, list[str]()
-    with noting(unknown, "The expiry is unknown"):
+    schedule = None
+    with telling(say, "The expiry is unknown"):
         stacks = find_stacks(session, settings.name).ours
         schedule = read_schedule(session, settings.names, stacks)
-    for problem in unknown:
-        say(problem)
     url = public_url(outputs)
     curl = outputs[Output.CURL]
     if as_json:

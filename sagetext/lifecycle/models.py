@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from sagetext.contract.attributes import MAIN_MODEL
 from sagetext.lifecycle.names import Names, Output
-from sagetext.lifecycle.removal.expiry import in_progress
+from sagetext.lifecycle.removal.expiry import LiveStack, in_progress
 
 if TYPE_CHECKING:
     from mypy_boto3_cloudformation import CloudFormationClient
-    from mypy_boto3_cloudformation.type_defs import StackTypeDef
 
 
 class Routed(NamedTuple):
@@ -33,7 +32,7 @@ def describe_routing(models: Mapping[str, Routed]) -> str:
     return json.dumps(described, separators=(",", ":"))
 
 
-def routed_models(api_stack: "StackTypeDef | None") -> dict[str, Routed]:
+def routed_models(api_stack: LiveStack | None) -> dict[str, Routed]:
     """Empty where there is no API, or it is from before it could have several models."""
     routing = json.loads(_output(api_stack, Output.MODELS) or "{}")
     return {model: Routed(*described) for model, described in routing.items()}
@@ -41,7 +40,7 @@ def routed_models(api_stack: "StackTypeDef | None") -> dict[str, Routed]:
 
 def unwanted_stacks(
     names: Names,
-    api_stack: "StackTypeDef | None",
+    api_stack: LiveStack | None,
     wanted: Collection[str],
     unhosted: Collection[str],
 ) -> tuple[str, ...]:
@@ -63,7 +62,7 @@ def unwanted_stacks(
     return (names.endpoint_stack,) if called and names.model in unhosted else ()
 
 
-def _output(stack: "StackTypeDef | None", key: Output) -> str | None:
+def _output(stack: LiveStack | None, key: Output) -> str | None:
     outputs = stack.get("Outputs", []) if stack else []
     return next((each["OutputValue"] for each in outputs if each["OutputKey"] == key), None)
 

@@ -3,13 +3,10 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from sagetext.account.aws.session import Session
+from sagetext.lifecycle.removal.expiry import LiveStack
 from sagetext.settings.cdk_context import saved_context
-
-if TYPE_CHECKING:
-    from mypy_boto3_cloudformation.type_defs import StackTypeDef
 
 # The oldest that the CDK's templates accept.
 LEAST_VERSION = 6
@@ -22,7 +19,7 @@ def app_qualifier(folder: Path) -> str:
     return str(context.get("@aws-cdk/core:bootstrapQualifier", _DEFAULT_QUALIFIER))
 
 
-def deployed_qualifier(stacks: "Iterable[StackTypeDef]") -> str | None:
+def deployed_qualifier(stacks: Iterable[LiveStack]) -> str | None:
     """The one that these stacks were deployed with, which needs no app to find."""
     values = (p.get("ParameterValue", "") for stack in stacks for p in stack.get("Parameters", []))
     return next((found[1] for v in values if (found := _VERSION_PARAMETER.fullmatch(v))), None)

@@ -1,8 +1,8 @@
 """Turns what boto3 raises into one line that names the cause and the fix."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from botocore import exceptions as boto
 
@@ -45,13 +45,18 @@ def aws_errors() -> Iterator[None]:
 
 
 @contextmanager
-def noting(unknown: list[str], subject: str) -> Iterator[None]:
-    """For one part of a report: what AWS would not tell is added to `unknown`."""
+def telling(say: Callable[[str], object], subject: str) -> Iterator[None]:
+    """For a step that may fail alone: `say` gets what AWS refused."""
     try:
         with aws_errors():
             yield
     except AwsError as error:
-        unknown.append(f"{subject}: {error}")
+        say(f"{subject}: {error}")
+
+
+def noting(unknown: list[str], subject: str) -> AbstractContextManager[None]:
+    """For one part of a report: what AWS would not tell is added to `unknown`."""
+    return telling(unknown.append, subject)
 
 
 def error_code(error: boto.ClientError) -> str:

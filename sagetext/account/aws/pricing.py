@@ -1,7 +1,7 @@
 """An instance's price: live from AWS where that can be had, else from the table."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -42,6 +42,16 @@ def find_price(session: Session, instance_type: str) -> Price | None:
         return Price(live, live=True)
     estimate = hourly_estimate(instance_type)
     return Price(estimate, live=False) if estimate else None
+
+
+def hourly_cost(session: Session, instances: Mapping[str, int]) -> float | None:
+    """Of so many of each type. None where there is no type, or one has no price."""
+    costs = []
+    for kind, count in instances.items():
+        if (price := find_price(session, kind)) is None:
+            return None
+        costs.append(price.hourly * count)
+    return sum(costs) if costs else None
 
 
 def live_price(session: Session, instance_type: str) -> float | None:

@@ -20,12 +20,11 @@ from sagetext.catalog.backends import capabilities
 from sagetext.contract.errors import SagetextError
 from sagetext.lifecycle.access_names import Restriction
 from sagetext.lifecycle.names import Names, Output
-from sagetext.lifecycle.removal.expiry import describe_stack, in_progress, stack_owner
+from sagetext.lifecycle.removal.expiry import LiveStack, describe_stack, in_progress, stack_owner
 from sagetext.settings import Settings
 from sagetext.settings.file import FILE_NAME, environment_names, load_settings
 
 if TYPE_CHECKING:
-    from mypy_boto3_cloudformation.type_defs import StackTypeDef
     from mypy_boto3_ecr.type_defs import RepositoryTypeDef
 
 _START_OVER = "Run `sagetext teardown`, then deploy. The URL and the keys stay."
@@ -100,14 +99,14 @@ def check_update(change: Change, settings: Settings) -> Iterator[Verdict]:
         yield from verdicts or [(Result.OK, "Nothing is known that AWS would refuse.")]
 
 
-def _own(stacks: "dict[str, StackTypeDef]", settings: Settings) -> "dict[str, StackTypeDef]":
+def _own(stacks: dict[str, LiveStack], settings: Settings) -> dict[str, LiveStack]:
     """The shared stacks are checked once, with the main model's."""
     names = settings.names
     wanted = names.stacks if names.is_main else names.own_stacks
     return {name: stack for name, stack in stacks.items() if name in wanted}
 
 
-def _stuck(session: Session, stack: "StackTypeDef") -> str | None:
+def _stuck(session: Session, stack: LiveStack) -> str | None:
     name, status = stack["StackName"], stack["StackStatus"]
     if in_progress(stack):
         return f"{name} is {status}. Wait until `sagetext status` shows that it has finished."
@@ -200,9 +199,7 @@ def _artifact_loss(session: Session, settings: Settings) -> Iterator[Verdict]:
         )
 
 
-def _outdated_methods(
-    session: Session, settings: Settings, stack: "StackTypeDef"
-) -> Iterator[Verdict]:
+def _outdated_methods(session: Session, settings: Settings, stack: LiveStack) -> Iterator[Verdict]:
     """A stage keeps the methods that an update deletes, as they were, until the next update."""
     methods = deployed_properties(session, stack["StackName"], "AWS::ApiGateway::Method")
     posts = [method["Integration"] for method in methods if method["HttpMethod"] == "POST"]
@@ -221,7 +218,7 @@ def _outdated_methods(
         )
 
 
-def _made_public(settings: Settings, stack: "StackTypeDef") -> Iterator[Verdict]:
+def _made_public(settings: Settings, stack: LiveStack) -> Iterator[Verdict]:
     is_private = Restriction.PRIVATE in restrictions_in(stack_outputs(stack))
     if is_private and "vpc_endpoints" not in settings.model_fields_set:
         yield (

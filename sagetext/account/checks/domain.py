@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from sagetext.account.aws.failures import one_line
 from sagetext.account.aws.session import Session
 from sagetext.account.checks.findings import Result, Verdict
-from sagetext.account.deployment import stack_outputs
 from sagetext.account.releases.change import Change
 from sagetext.lifecycle.names import Output
 from sagetext.settings import Settings
@@ -18,8 +17,7 @@ def check_domain(change: Change, settings: Settings) -> Iterator[Verdict]:
     if settings.domain is None:
         return
     session, name = change.session, settings.domain.partition("/")[0]
-    api = change.stacks.ours.get(settings.names.api_stack)
-    outputs = stack_outputs(api) if api else {}
+    outputs = change.stacks.outputs(settings.names.api_stack)
     is_ours = f"{outputs.get(Output.DOMAIN_URL)}/".startswith(f"https://{name}/")
     if settings.certificate:
         yield _certificate(session, settings.certificate, name)

@@ -6,6 +6,7 @@ from sagetext.account.aws.quotas import Quota
 from sagetext.account.aws.session import Session
 from sagetext.account.checks.capacity import needs_codebuild
 from sagetext.account.checks.findings import Result, Verdict
+from sagetext.account.releases.change import Change
 from sagetext.catalog import regions
 from sagetext.settings import Settings
 
@@ -13,8 +14,8 @@ _LAMBDA_CONCURRENCY_CODE = "L-B99A9384"
 _STANDARD_LAMBDA_CONCURRENCY = 1000
 
 
-def check_region(session: Session, settings: Settings) -> Iterator[Verdict]:
-    features = _features(settings)
+def check_region(change: Change, settings: Settings) -> Iterator[Verdict]:
+    session, features = change.session, _features(settings)
     missing = [feature for feature in features if _is_missing(session, feature)]
     for feature in missing:
         yield Result.FAILED, feature.refusal(session.region)
@@ -41,9 +42,9 @@ def _is_missing(session: Session, feature: regions.Feature) -> bool:
     return False
 
 
-def check_concurrency(session: Session, settings: Settings) -> Iterator[Verdict]:
+def check_concurrency(change: Change, settings: Settings) -> Iterator[Verdict]:
     """Each request holds a Lambda function for as long as it generates."""
-    limits = session.client("lambda").get_account_settings()["AccountLimit"]
+    limits = change.session.client("lambda").get_account_settings()["AccountLimit"]
     available = limits.get("UnreservedConcurrentExecutions", limits["ConcurrentExecutions"])
     state = f"Lambda runs {available} functions at once"
     # The most that the gateway can have in flight, where every request takes the whole timeout.
@@ -51,7 +52,7 @@ def check_concurrency(session: Session, settings: Settings) -> Iterator[Verdict]
     if available >= in_flight or limits["ConcurrentExecutions"] >= _STANDARD_LAMBDA_CONCURRENCY:
         yield Result.OK, f"{state}."
         return
-    quota = Quota("lambda", "", _LAMBDA_CONCURRENCY_CODE, available, session.region)
+    quota = Quota("lambda", "", _LAMBDA_CONCURRENCY_CODE, available, change.session.region)
     # Service Quotas takes a request only for more than AWS's standard value.
     yield (
         Result.WARNING,

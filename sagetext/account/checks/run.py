@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from sagetext.account.aws import bootstrap
 from sagetext.account.aws.failures import AwsError, aws_errors
 from sagetext.account.aws.pricing import cost_sentence, live_price
-from sagetext.account.aws.session import Session
 from sagetext.account.checks.capacity import check_build, check_instance_quota
 from sagetext.account.checks.changes import check_name, check_update
 from sagetext.account.checks.domain import check_domain
@@ -32,19 +31,19 @@ def run_checks(change: Change) -> list[Finding]:
     """Changes nothing. A check that does not apply to this change has no finding."""
     session = change.session
     checks: dict[str, Check] = {
-        BOOTSTRAP: _with_session(_check_bootstrap),
-        "region": _with_session(check_region),
+        BOOTSTRAP: _check_bootstrap,
+        "region": check_region,
         "name": check_name,
         "update": check_update,
         "quota": check_instance_quota,
-        "lambda": _with_session(check_concurrency),
+        "lambda": check_concurrency,
         "domain": check_domain,
         "build": check_build,
         "model": _check_model_in_force,
         "guests": check_guests,
         "weights": check_weights,
-        "backend": _with_session(_check_backend),
-        "cost": _with_session(_check_cost),
+        "backend": _check_backend,
+        "cost": _check_cost,
     }
     models = change.settings.each_model()
     runs = [(name, model) for model in models for name in checks if _applies(name, change, model)]
@@ -52,10 +51,6 @@ def run_checks(change: Change) -> list[Finding]:
     with ThreadPoolExecutor(len(checks)) as pool:
         results = pool.map(lambda run: _run(run[0], checks[run[0]], change, run[1]), runs)
         return [signed_in, *(finding for findings in results for finding in findings)]
-
-
-def _with_session(check: Callable[[Session, Settings], Iterator[Verdict]]) -> Check:
-    return lambda change, settings: check(change.session, settings)
 
 
 def _applies(check: str, change: Change, model: Settings) -> bool:
@@ -88,7 +83,8 @@ def _run(name: str, check: Check, change: Change, settings: Settings) -> list[Fi
     return findings
 
 
-def _check_bootstrap(session: Session, settings: Settings) -> Iterator[Verdict]:
+def _check_bootstrap(change: Change, settings: Settings) -> Iterator[Verdict]:
+    session = change.session
     version = bootstrap.bootstrap_version(session, bootstrap.app_qualifier(settings.folder))
     if version >= bootstrap.LEAST_VERSION:
         yield Result.OK, f"The CDK's bootstrap is at version {version}."
@@ -101,15 +97,15 @@ def _check_bootstrap(session: Session, settings: Settings) -> Iterator[Verdict]:
     )
 
 
-def _check_backend(session: Session, settings: Settings) -> Iterator[Verdict]:
+def _check_backend(change: Change, settings: Settings) -> Iterator[Verdict]:
     check_deployable(settings)
     yield from ()
 
 
-def _check_cost(session: Session, settings: Settings) -> Iterator[Verdict]:
+def _check_cost(change: Change, settings: Settings) -> Iterator[Verdict]:
     if settings.existing_endpoint:
         return
-    price = live_price(session, settings.instance_type)
+    price = live_price(change.session, settings.instance_type)
     hosting, fallback = settings.hosting, settings.fallback_instance_type
     known = bool(price or hourly_estimate(settings.instance_type) or not hosting.has_instances)
     known = known and not (fallback and hourly_estimate(fallback) is None)

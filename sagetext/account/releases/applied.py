@@ -5,7 +5,6 @@ import json
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from sagetext.account.aws.session import Session
@@ -15,13 +14,10 @@ from sagetext.catalog.backends import capabilities
 from sagetext.contract.errors import SagetextError
 from sagetext.contract.variables import ServerVariable
 from sagetext.lifecycle.names import Output
-from sagetext.lifecycle.removal.expiry import parse_lifetime
+from sagetext.lifecycle.removal.expiry import LiveStack, parse_lifetime
 from sagetext.settings import Settings
 from sagetext.settings.hosted_model import ModelKeys
 from sagetext.settings.rollback import Rollback
-
-if TYPE_CHECKING:
-    from mypy_boto3_cloudformation.type_defs import StackTypeDef
 
 # The output in which a stack records its settings. Another format would take another name.
 RECORD = "SettingsV1"
@@ -82,7 +78,7 @@ class Pending:
     unsure: list[str] = field(default_factory=list)
 
 
-def pending_settings(session: Session, settings: Settings, stack: "StackTypeDef") -> Pending:
+def pending_settings(session: Session, settings: Settings, stack: LiveStack) -> Pending:
     """`stack` is the teardown stack, or this model's endpoint stack. It reads no weights."""
     name, outputs = stack["StackName"], stack_outputs(stack)
     wanted = digests(settings, _keys(name, settings))
@@ -105,9 +101,7 @@ def _lifetime_changes(settings: Settings, outputs: Mapping[str, str]) -> dict[st
     }
 
 
-def _endpoint_changes(
-    session: Session, settings: Settings, stack: "StackTypeDef"
-) -> dict[str, bool]:
+def _endpoint_changes(session: Session, settings: Settings, stack: LiveStack) -> dict[str, bool]:
     """Whether each setting has changed, of those that a stack with no record gives away."""
     outputs = stack_outputs(stack)
     changed = {

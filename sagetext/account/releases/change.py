@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from sagetext.account.aws.endpoints import Endpoint, list_endpoints
 from sagetext.account.aws.quotas import Quota, find_quota
@@ -14,12 +14,10 @@ from sagetext.contract.attributes import MAIN_MODEL
 from sagetext.lifecycle.guests import Entry
 from sagetext.lifecycle.models import Routed, routed_models
 from sagetext.lifecycle.names import Names
+from sagetext.lifecycle.removal.expiry import LiveStack
 from sagetext.lifecycle.removal.lost_endpoints import endpoint_is_lost
 from sagetext.settings import Settings
 from sagetext.settings.rollback import Rollback
-
-if TYPE_CHECKING:
-    from mypy_boto3_cloudformation.type_defs import StackTypeDef
 
 T = TypeVar("T")
 
@@ -76,7 +74,7 @@ class Change:
     def quota(self, service: str, name: str) -> Quota | None:
         return self._once((service, name), lambda: find_quota(self.session, service, name))
 
-    def lost_stack(self, names: Names) -> "StackTypeDef | None":
+    def lost_stack(self, names: Names) -> LiveStack | None:
         """The model's endpoint stack, if its endpoint has been deleted outside it."""
         stack = self.stacks.ours.get(names.endpoint_stack)
         if stack is None:

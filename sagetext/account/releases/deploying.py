@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 
-from sagetext.account.aws.bootstrap import bootstrap_target
 from sagetext.account.aws.cdk import run_cdk
 from sagetext.account.aws.failures import aws_errors, noting
 from sagetext.account.aws.session import Session
@@ -20,10 +19,6 @@ from sagetext.lifecycle.records import Reason, Record, Records
 from sagetext.settings import Settings
 
 Say = Callable[[str], None]
-
-
-def run_bootstrap(session: Session, settings: Settings, context: Mapping[str, str]) -> None:
-    run_cdk(session, settings.folder, context, "bootstrap", bootstrap_target(session))
 
 
 @aws_errors()

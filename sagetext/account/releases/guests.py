@@ -7,7 +7,7 @@ from sagetext.account.aws.session import Session
 from sagetext.account.deployment import stack_outputs
 from sagetext.lifecycle.guests import Entry, read_manifest
 from sagetext.lifecycle.names import Names, upload_prefix
-from sagetext.lifecycle.removal.expiry import describe_stack
+from sagetext.lifecycle.removal.expiry import describe_stack, live_template
 from sagetext.lifecycle.versions import Versions
 
 
@@ -25,11 +25,8 @@ def live_guests(session: Session, names: Names) -> dict[str, Entry]:
     origins = Versions(session.ssm, names).origins()
     if not any(origin.guests for origin in origins.values()):
         return {}
-    cloudformation = session.cloudformation
-    if describe_stack(cloudformation, names.endpoint_stack):
-        naming = str(cloudformation.get_template(StackName=names.endpoint_stack)["TemplateBody"])
-    else:
-        stack = describe_stack(cloudformation, names.image_stack)
+    if not (naming := live_template(session.cloudformation, names.endpoint_stack)):
+        stack = describe_stack(session.cloudformation, names.image_stack)
         # vLLM's stack names no version, so the last one stands for it.
         naming = stack_outputs(stack).get("ImageUri", list(origins)[-1]) if stack else ""
     manifest = next((origin.guests for tag, origin in origins.items() if tag in naming), "")
@@ -38,10 +35,8 @@ def live_guests(session: Session, names: Names) -> dict[str, Entry]:
 
 def guests_of_version(session: Session, names: Names, manifest: str) -> dict[str, Entry]:
     """`manifest` is the version's `guests`."""
-    if not (manifest and describe_stack(session.cloudformation, names.image_stack)):
-        return {}
-    template = session.cloudformation.get_template(StackName=names.image_stack)["TemplateBody"]
-    if not (bucket := min(assets_buckets_in(session, str(template)), default=None)):
+    template = manifest and live_template(session.cloudformation, names.image_stack)
+    if not (bucket := min(assets_buckets_in(session, template), default=None)):
         return {}
     try:
         reply = session.s3.get_object(

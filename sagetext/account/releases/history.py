@@ -11,7 +11,7 @@ from sagetext.catalog.backends import capabilities
 from sagetext.contract.errors import SagetextError
 from sagetext.lifecycle.guests import BASE_TAG_PREFIX
 from sagetext.lifecycle.names import Names
-from sagetext.lifecycle.removal.expiry import describe_stack
+from sagetext.lifecycle.removal.expiry import describe_stack, live_template
 from sagetext.lifecycle.versions import Origin, Versions
 from sagetext.settings import Settings
 from sagetext.settings.rollback import SHORT
@@ -49,7 +49,8 @@ def kept_versions(session: Session, settings: Settings) -> list[Version]:
     if not (kept := record.checkpoints() if checkpoints else _images(session, names)):
         return []
     origins, withdrawn = record.origins(), record.withdrawn()
-    live = _live_template(session, names.endpoint_stack)
+    # The endpoint's own template names its image, however the model is hosted.
+    live = live_template(session.cloudformation, names.endpoint_stack)
     versions = []
     for tag, built in kept.items():
         origin = origins.get(tag, Origin())
@@ -69,7 +70,7 @@ def version_in_use(session: Session, names: Names, versions: list[Version]) -> V
     if live := next((version for version in versions if version.live), None):
         return live
     stack = describe_stack(session.cloudformation, names.image_stack)
-    uri = stack_outputs(stack).get("ImageUri", "") if stack else ""
+    uri = stack_outputs(stack).get("ImageUri", "")
     return next((version for version in versions if uri.endswith(version.tag)), None)
 
 
@@ -116,10 +117,3 @@ def _images(session: Session, names: Names) -> dict[str, datetime]:
         for tag in image.get("imageTags", [])
         if not tag.startswith(BASE_TAG_PREFIX)
     }
-
-
-def _live_template(session: Session, stack: str) -> str:
-    """The endpoint's own template names its image, however the model is hosted."""
-    if describe_stack(session.cloudformation, stack) is None:
-        return ""
-    return str(session.cloudformation.get_template(StackName=stack)["TemplateBody"])

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from sagetext.account.aws.failures import aws_errors, noting
+from sagetext.account.aws.failures import aws_errors, noting, telling
 from sagetext.account.aws.session import Session
-from sagetext.account.deployment import stack_outputs
 from sagetext.account.releases.api_alone import unsuited_model
 from sagetext.account.releases.change import Change
 from sagetext.account.releases.deploying import Say, make_change
@@ -105,11 +104,8 @@ def roll_back(plan: Plan, context: Mapping[str, str], say: Say) -> None:
         else:
             record_in_context(model.folder, key, before)
         raise
-    problems: list[str] = []
-    with noting(problems, "A later rollback may return to the version that this one left"):
+    with telling(say, "A later rollback may return to the version that this one left"):
         Versions(session.ssm, model.names).set_withdrawn(plan.withdrawn)
-    for problem in problems:
-        say(problem)
 
 
 def _is_live(plan: Plan) -> bool:
@@ -133,8 +129,8 @@ def _marks(change: Change, model: Settings) -> set[str]:
     """Each name by which its deployed weights are known."""
     if model.existing_endpoint:
         return set()
-    session, stack = change.session, change.stacks.ours.get(model.names.endpoint_stack)
-    marks = {stack_outputs(stack).get(Output.SOURCE_DIGEST, "") if stack else ""}
+    session, outputs = change.session, change.stacks.outputs(model.names.endpoint_stack)
+    marks = {outputs.get(Output.SOURCE_DIGEST, "")}
     versions = kept_versions(session, model) if keeps_versions(model) else []
     if in_use := version_in_use(session, model.names, versions):
         marks |= {in_use.tag, in_use.fingerprint}

@@ -5,7 +5,6 @@ import json
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from sagetext.account.deployment import stack_outputs
 from sagetext.account.releases.applied import Pending, digests, pending_settings
 from sagetext.account.releases.change import Change
 from sagetext.account.releases.holds import IMAGE_KEYS, overridden
@@ -66,8 +65,7 @@ class Live:
 
     def __init__(self, change: Change) -> None:
         self._change, self._names = change, change.settings.names
-        api = change.stacks.ours.get(self._names.api_stack)
-        outputs = stack_outputs(api) if api else {}
+        outputs = change.stacks.outputs(self._names.api_stack)
         self.shares = {name: routed.traffic for name, routed in change.routing.items()}
         if Output.URL in outputs and not self.shares:
             # An API from before it could have several models.
@@ -90,11 +88,13 @@ class Live:
         names = self._names.of(name)
         if self._called[name] != names.endpoint:
             return True
-        return bool(self._outputs(names.endpoint_stack)) and not self._change.lost_stack(names)
+        return bool(
+            self._change.stacks.outputs(names.endpoint_stack)
+        ) and not self._change.lost_stack(names)
 
     def last_image(self, name: str) -> str | None:
         """The address of the image that the model ran, even if its endpoint has expired."""
-        outputs = self._outputs(self._names.of(name).image_stack)
+        outputs = self._change.stacks.outputs(self._names.of(name).image_stack)
         return outputs.get("ImageUri") if name in self.shares else None
 
     def may_serve(self, model: Settings) -> bool:
@@ -156,8 +156,8 @@ class Live:
         if identity is None and model_source(model):
             return False
         image, endpoint = answer_records(model).values()
-        if not (outputs := self._outputs(names.endpoint_stack)):
-            return self._outputs(names.image_stack).get(ANSWERS) == image
+        if not (outputs := self._change.stacks.outputs(names.endpoint_stack)):
+            return self._change.stacks.outputs(names.image_stack).get(ANSWERS) == image
         if ANSWERS in outputs:
             return outputs[ANSWERS] == endpoint
         # The stack is from an earlier sagetext, or holds a rollback.
@@ -179,9 +179,5 @@ class Live:
 
     def _has_settings(self, model: Settings) -> bool:
         """For the API alone, which reads no weights, but applies some backends' `generation`."""
-        record = self._outputs(model.names.endpoint_stack).get(ANSWERS)
+        record = self._change.stacks.outputs(model.names.endpoint_stack).get(ANSWERS)
         return record is None or record.startswith(_of_settings(model, ANSWER_KEYS))
-
-    def _outputs(self, stack_name: str) -> dict[str, str]:
-        stack = self._change.stacks.ours.get(stack_name)
-        return stack_outputs(stack) if stack else {}

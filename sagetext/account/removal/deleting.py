@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from sagetext.account.aws.buckets import MAX_DELETIONS, delete_files, delete_objects
 from sagetext.account.aws.certificates import delete_record, reason_to_keep
@@ -20,11 +19,8 @@ from sagetext.account.removal.plan import Plan
 from sagetext.contract.errors import SagetextError
 from sagetext.lifecycle.names import Names
 from sagetext.lifecycle.records import Outcome, Reason, Record, Records, Teardown
-from sagetext.lifecycle.removal.expiry import can_be_deleted, describe_stack, is_stuck
+from sagetext.lifecycle.removal.expiry import LiveStack, can_be_deleted, describe_stack, is_stuck
 from sagetext.lifecycle.removal.lost_endpoints import IN_TRANSIT
-
-if TYPE_CHECKING:
-    from mypy_boto3_cloudformation.type_defs import StackTypeDef
 
 # An endpoint that cannot start may stay `Creating` for over an hour, and cannot be deleted then.
 PATIENCE_SECONDS = 100 * 60
@@ -86,7 +82,7 @@ def tear_down(session: Session, plan: Plan, say: Callable[[str], None]) -> None:
 def delete_model_stacks(
     session: Session,
     names: Names,
-    stacks: "list[StackTypeDef]",
+    stacks: list[LiveStack],
     say: Callable[[str], None],
     reason: Reason = Reason.DROPPED,
 ) -> None:
@@ -261,7 +257,7 @@ class _Deletion:
         self._attempts += 1
         return deleting if describe_stack(cloudformation, self._id) else None
 
-    def _cancel_slow_update(self, stack: "StackTypeDef") -> None:
+    def _cancel_slow_update(self, stack: LiveStack) -> None:
         """The API's update may be waiting for a certificate that cannot be validated, for days."""
         slow = self._name == self._names.api_stack or is_stuck(stack, datetime.now(UTC))
         if slow and stack["StackStatus"] == "UPDATE_IN_PROGRESS":
@@ -269,7 +265,7 @@ class _Deletion:
             with noting([], "The update"):
                 self._session.cloudformation.cancel_update_stack(StackName=self._id)
 
-    def _judge_failure(self, stack: "StackTypeDef") -> None:
+    def _judge_failure(self, stack: LiveStack) -> None:
         """Raises unless it is worth another attempt at once."""
         is_api, spent = self._name == self._names.api_stack, self._attempts == _ATTEMPTS
         cause = first_failure(self._session, stack) if is_api or spent else ""

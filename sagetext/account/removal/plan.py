@@ -13,13 +13,7 @@ from sagetext.account.aws.failures import aws_errors, noting
 from sagetext.account.aws.pricing import firewall_cost
 from sagetext.account.aws.session import Session
 from sagetext.account.aws.transform_jobs import job_models, running_jobs
-from sagetext.account.deployment import (
-    Stacks,
-    find_stacks,
-    restrictions_in,
-    stack_outputs,
-    unprotect_command,
-)
+from sagetext.account.deployment import Stacks, find_stacks, restrictions_in, unprotect_command
 from sagetext.contract.errors import SagetextError
 from sagetext.lifecycle.batch_names import BatchOutput
 from sagetext.lifecycle.capture_names import BUCKET_OUTPUT
@@ -96,7 +90,12 @@ def plan_teardown(
     rest = [names.api_stack, *images, names.teardown_stack]
     wanted = [*endpoints, *(rest if everything else ())]
     plan.stacks = {each: stacks.ours[each]["StackId"] for each in wanted if each in stacks.ours}
-    _refuse_protected(session, [n for n in plan.stacks if _is_protected(stacks, n)])
+    if protected := [n for n in plan.stacks if stacks.ours[n].get("EnableTerminationProtection")]:
+        raise SagetextError(
+            f"Termination protection is on for {', '.join(protected)}, so nothing was deleted. "
+            "Deploy with termination_protection = false, or for each stack run "
+            f"{unprotect_command(session, protected[0])}."
+        )
 
     plan.remains += [
         f"The stack {other} is not sagetext's. To delete it: {_delete_command(session, other)}"
@@ -114,8 +113,7 @@ def plan_teardown(
                 f"{', '.join(kept)}: the URL, the keys and the image, none of which bills by the "
                 "hour. `sagetext teardown --all` deletes them."
             )
-        api = stacks.ours.get(names.api_stack)
-        if api and (monthly := firewall_cost(restrictions_in(stack_outputs(api)))):
+        if monthly := firewall_cost(restrictions_in(stacks.outputs(names.api_stack))):
             plan.remains.append(
                 f"The firewall, which bills ${monthly} a month until `sagetext teardown --all`."
             )
@@ -129,7 +127,9 @@ def plan_teardown(
     qualifier = deployed_qualifier(stacks.ours.values()) or app_qualifier(folder)
     plan.bucket = assets_bucket(session, qualifier)
     with noting(plan.problems, f"Uploads in {plan.bucket}"):
-        _add_uploads(session, plan)
+        for version, size in list_versions(session, plan.bucket, upload_prefix(name)):
+            plan.uploads.append(version)
+            plan.upload_bytes += size
     _add_shared_remains(session, plan, stacks)
     return plan
 
@@ -149,22 +149,8 @@ def _endpoint_is_ours(session: Session, names: Names, stacks: Stacks, plan: Plan
     return False
 
 
-def _is_protected(stacks: Stacks, name: str) -> bool:
-    return stacks.ours[name].get("EnableTerminationProtection", False)
-
-
-def _refuse_protected(session: Session, protected: list[str]) -> None:
-    if protected:
-        raise SagetextError(
-            f"Termination protection is on for {', '.join(protected)}, so nothing was deleted. "
-            "Deploy with termination_protection = false, or for each stack run "
-            f"{unprotect_command(session, protected[0])}."
-        )
-
-
 def _add_batch_jobs(session: Session, plan: Plan, stacks: Stacks) -> None:
-    image_stack = stacks.ours.get(Names(plan.name).image_stack)
-    bucket = stack_outputs(image_stack).get(BatchOutput.BUCKET) if image_stack else None
+    bucket = stacks.outputs(Names(plan.name).image_stack).get(BatchOutput.BUCKET)
     if bucket is None:
         return
     with noting(plan.problems, "Batch jobs"):
@@ -184,8 +170,7 @@ def _add_batch_jobs(session: Session, plan: Plan, stacks: Stacks) -> None:
 
 
 def _add_captures(session: Session, plan: Plan, stacks: Stacks, *, delete: bool) -> None:
-    api_stack = stacks.ours.get(Names(plan.name).api_stack)
-    live = stack_outputs(api_stack).get(BUCKET_OUTPUT) if api_stack else None
+    live = stacks.outputs(Names(plan.name).api_stack).get(BUCKET_OUTPUT)
     buckets = [live] if live else []
     # Credentials that may not list buckets must still tear down a deployment that has no captures.
     with noting(plan.problems if delete or live else [], "The buckets of earlier captures"):
@@ -220,12 +205,6 @@ def _log_groups(session: Session, names: Names, hosted: list[Names]) -> list[str
     return [*starting(names.log_group_prefix), *(g for g in groups if g in starting(g))]
 
 
-def _add_uploads(session: Session, plan: Plan) -> None:
-    for version, size in list_versions(session, plan.bucket, upload_prefix(plan.name)):
-        plan.uploads.append(version)
-        plan.upload_bytes += size
-
-
 def _add_shared_remains(session: Session, plan: Plan, stacks: Stacks) -> None:
     names = Names(plan.name)
     with noting(plan.problems, f"The stack {names.ci_stack}"):
@@ -234,8 +213,7 @@ def _add_shared_remains(session: Session, plan: Plan, stacks: Stacks) -> None:
                 f"The stack {names.ci_stack} holds your pipeline's roles, which cost nothing. To "
                 f"delete it: {_delete_command(session, names.ci_stack)}"
             )
-    endpoint = stacks.ours.get(names.endpoint_stack)
-    if endpoint and ":model-package/" in stack_outputs(endpoint).get(Output.MODEL, ""):
+    if ":model-package/" in stacks.outputs(names.endpoint_stack).get(Output.MODEL, ""):
         plan.remains.append("A Marketplace subscription. Cancel it in the AWS Marketplace console.")
     plan.remains.append(
         "The CDK's bootstrap (the stack CDKToolkit), which every CDK app in the region shares. "

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from typing import NamedTuple, TypeVar
 
 from sagetext.account.aws.endpoints import find_endpoint
-from sagetext.account.aws.pricing import find_price
+from sagetext.account.aws.pricing import hourly_cost
 from sagetext.account.aws.session import Session
 from sagetext.catalog.prices import busy_hour_estimate
 
@@ -37,11 +37,7 @@ def endpoint_cost(
         return None
     if endpoint.memory:
         return busy_hour_estimate(endpoint.memory / 1024) * (busy / hour)
-    hourly = 0.0
-    for kind, count in endpoint.instances.items():
-        if (price := find_price(session, kind)) is None:
-            return None
-        hourly += price.hourly * count
+    hourly = hourly_cost(session, endpoint.instances)
     return hourly * max((until - max(since, endpoint.created)) / hour, 0) if hourly else None
 
 

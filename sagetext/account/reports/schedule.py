@@ -1,8 +1,8 @@
 """When a deployment's endpoint will be deleted, as its teardown function sees it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING
 
 from sagetext.account.aws.failures import aws_errors
 from sagetext.account.aws.session import Session
@@ -10,12 +10,7 @@ from sagetext.account.deployment import find_stacks, stack_outputs
 from sagetext.contract.errors import SagetextError
 from sagetext.lifecycle.names import Names, Output
 from sagetext.lifecycle.records import Record, Records
-from sagetext.lifecycle.removal.expiry import NEVER, parse_lifetime, read_clock
-
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from mypy_boto3_cloudformation.type_defs import StackTypeDef
+from sagetext.lifecycle.removal.expiry import NEVER, LiveStack, parse_lifetime, read_clock
 
 
 @dataclass(frozen=True)
@@ -28,7 +23,7 @@ class Schedule:
 
 
 def read_schedule(
-    session: Session, names: Names, stacks: "Mapping[str, StackTypeDef]"
+    session: Session, names: Names, stacks: Mapping[str, LiveStack]
 ) -> Schedule | None:
     """From what is deployed, never from the settings. None where there is no endpoint stack."""
     endpoint, teardown = stacks.get(names.endpoint_stack), stacks.get(names.teardown_stack)

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import StrEnum
-from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from sagetext.account.aws.endpoints import Endpoint, find_component, find_endpoint, scaling_range
@@ -28,10 +27,7 @@ from sagetext.lifecycle.access_names import VPC_URL_OUTPUT
 from sagetext.lifecycle.models import routed_models
 from sagetext.lifecycle.names import Names, Output
 from sagetext.lifecycle.records import Records, Teardown
-from sagetext.lifecycle.removal.expiry import in_progress, last_deployed
-
-if TYPE_CHECKING:
-    from mypy_boto3_cloudformation.type_defs import StackTypeDef
+from sagetext.lifecycle.removal.expiry import LiveStack, in_progress, last_deployed
 
 _HOUR = timedelta(hours=1)
 _LOST = "The {} was deleted outside its stack. `sagetext deploy` brings it back."
@@ -144,13 +140,13 @@ def _read_existing(session: Session, name: str, status: Status) -> None:
         status.state = _IN_TRANSIT.get(endpoint.status, State.IN_SERVICE)
 
 
-def _has_failed(stack: "StackTypeDef") -> bool:
+def _has_failed(stack: LiveStack) -> bool:
     return "FAILED" in stack["StackStatus"] or "ROLLBACK" in stack["StackStatus"]
 
 
 class _Reader:
     def __init__(
-        self, session: Session, names: Names, stacks: "dict[str, StackTypeDef]", now: datetime
+        self, session: Session, names: Names, stacks: dict[str, LiveStack], now: datetime
     ) -> None:
         self._session, self._names, self._now = session, names, now
         # Every model's stacks count towards the expiry, and only its own towards its state.
@@ -162,15 +158,14 @@ class _Reader:
 
     def read(self) -> Status:
         session, names, status = self._session, self._names, self._status
-        if api := self._stacks.get(names.api_stack):
-            outputs = stack_outputs(api)
-            if Output.URL in outputs:
-                status.url = public_url(outputs)
-                status.auth, status.restrictions = outputs[Output.AUTH], restrictions_in(outputs)
-                if at_endpoint := outputs.get(VPC_URL_OUTPUT):
-                    status.vpc_endpoint_url = f"{at_endpoint}/{outputs[Output.RESOURCE]}"
-                with noting(status.unknown, "API traffic"):
-                    status.api_traffic = activity.api_traffic(session, names.name, self._now)
+        outputs = stack_outputs(self._stacks.get(names.api_stack))
+        if Output.URL in outputs:
+            status.url = public_url(outputs)
+            status.auth, status.restrictions = outputs[Output.AUTH], restrictions_in(outputs)
+            if at_endpoint := outputs.get(VPC_URL_OUTPUT):
+                status.vpc_endpoint_url = f"{at_endpoint}/{outputs[Output.RESOURCE]}"
+            with noting(status.unknown, "API traffic"):
+                status.api_traffic = activity.api_traffic(session, names.name, self._now)
         with noting(status.unknown, "Last teardown"):
             status.last_teardown = Records(session.ssm, names).last_teardown()
         with noting(status.unknown, "Expiry"):
@@ -213,7 +208,7 @@ class _Reader:
             elif status.state in (State.IN_SERVICE, State.SCALED_TO_ZERO):
                 status.weights = activity.served_weights(self._session, self._names)
 
-    def _failed_since_teardown(self, stack: "StackTypeDef") -> bool:
+    def _failed_since_teardown(self, stack: LiveStack) -> bool:
         last = self._status.last_teardown
         return _has_failed(stack) and (last is None or last_deployed(stack) > last.at)
 

@@ -4,20 +4,16 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING
 
 from sagetext.account.aws.endpoints import Endpoint, list_endpoints
 from sagetext.account.aws.failures import noting
-from sagetext.account.aws.pricing import find_price
+from sagetext.account.aws.pricing import hourly_cost
 from sagetext.account.aws.session import Session
 from sagetext.account.aws.transform_jobs import running_jobs
 from sagetext.account.reports.schedule import read_schedule
 from sagetext.lifecycle.models import models_among
 from sagetext.lifecycle.names import Names
-from sagetext.lifecycle.removal.expiry import describe_stacks, stack_owner
-
-if TYPE_CHECKING:
-    from mypy_boto3_cloudformation.type_defs import StackTypeDef
+from sagetext.lifecycle.removal.expiry import LiveStack, describe_stacks, stack_owner
 
 
 @dataclass
@@ -90,8 +86,8 @@ def _survey(session: Session) -> Survey:
     return survey
 
 
-def _deployments(session: Session) -> "Mapping[str, Mapping[str, StackTypeDef]]":
-    found: dict[str, dict[str, StackTypeDef]] = {}
+def _deployments(session: Session) -> Mapping[str, Mapping[str, LiveStack]]:
+    found: dict[str, dict[str, LiveStack]] = {}
     for page in session.cloudformation.get_paginator("describe_stacks").paginate():
         for stack in page["Stacks"]:
             owner, name = stack_owner(stack), stack["StackName"]
@@ -103,17 +99,14 @@ def _deployments(session: Session) -> "Mapping[str, Mapping[str, StackTypeDef]]"
 
 
 def _priced(session: Session, kind: str, name: str, endpoint: Endpoint) -> Item:
-    prices = [(find_price(session, type_), count) for type_, count in endpoint.instances.items()]
-    known = [price.hourly * count for price, count in prices if price]
-    hourly = sum(known) if prices and len(known) == len(prices) else None
+    hourly = hourly_cost(session, endpoint.instances)
     return Item(session.region, kind, name, endpoint.status, endpoint.capacity, hourly)
 
 
 def _batch_jobs(session: Session) -> Iterator[Item]:
     for job in running_jobs(session):
-        price = find_price(session, job.instance_type)
         instances = {job.instance_type: job.instances}
-        hourly = price.hourly * job.instances if price else None
+        hourly = hourly_cost(session, instances)
         yield Item(session.region, "batch job", job.name, job.status, instances, hourly)
 
 

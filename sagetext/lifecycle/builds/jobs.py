@@ -23,7 +23,7 @@ from sagetext.lifecycle.custom_resource import respond, with_retries
 from sagetext.lifecycle.images import ImageUri
 from sagetext.lifecycle.log_retention import set_retention
 from sagetext.lifecycle.names import Names
-from sagetext.lifecycle.removal.expiry import describe_stack
+from sagetext.lifecycle.removal.expiry import live_template
 from sagetext.lifecycle.versions import VLLM_HUB, Origin, Versions, artifact_key
 
 if TYPE_CHECKING:
@@ -196,7 +196,4 @@ class ArtifactJob:
 
     def _endpoint_template(self) -> str:
         """After updates that were rolled back, it names an older result than the previous one."""
-        cloudformation = self._session.client("cloudformation")
-        if describe_stack(cloudformation, self._wanted["UsedBy"]) is None:
-            return ""
-        return str(cloudformation.get_template(StackName=self._wanted["UsedBy"])["TemplateBody"])
+        return live_template(self._session.client("cloudformation"), self._wanted["UsedBy"])

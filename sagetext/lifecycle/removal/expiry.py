@@ -1,9 +1,9 @@
-"""When a deployment last changed, and so when its endpoint expires."""
+"""A deployment's stacks: their states, when they last changed, and so when its endpoint expires."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from botocore.exceptions import ClientError
 
@@ -14,6 +14,11 @@ from sagetext.lifecycle.records import Record, Records
 if TYPE_CHECKING:
     from mypy_boto3_cloudformation import CloudFormationClient
     from mypy_boto3_cloudformation.type_defs import StackTypeDef
+
+    LiveStack: TypeAlias = StackTypeDef
+else:
+    # The stubs are not installed with the package.
+    LiveStack = dict
 
 NEVER = "never"
 # A build takes an hour at most, and an endpoint that will start has done so by then. A
@@ -30,7 +35,7 @@ def parse_lifetime(text: str) -> timedelta | None:
     return None if text == NEVER else parse_duration(text)
 
 
-def describe_stack(cloudformation: "CloudFormationClient", name: str) -> "StackTypeDef | None":
+def describe_stack(cloudformation: "CloudFormationClient", name: str) -> LiveStack | None:
     """None where there is no such stack. Any other refusal is raised."""
     try:
         stack = cloudformation.describe_stacks(StackName=name)["Stacks"][0]
@@ -41,37 +46,42 @@ def describe_stack(cloudformation: "CloudFormationClient", name: str) -> "StackT
     return None if stack["StackStatus"] == "DELETE_COMPLETE" else stack
 
 
-def describe_stacks(
-    cloudformation: "CloudFormationClient", *models: Names
-) -> "dict[str, StackTypeDef]":
+def describe_stacks(cloudformation: "CloudFormationClient", *models: Names) -> dict[str, LiveStack]:
     """Those of these models' stacks that exist, by name. The shared ones are among them."""
     wanted = dict.fromkeys(name for names in models for name in names.stacks)
     found = {name: describe_stack(cloudformation, name) for name in wanted}
     return {name: stack for name, stack in found.items() if stack}
 
 
-def stack_owner(stack: "StackTypeDef") -> str | None:
+def live_template(cloudformation: "CloudFormationClient", name: str) -> str:
+    """As text to search. Empty where there is no such stack."""
+    if describe_stack(cloudformation, name) is None:
+        return ""
+    return str(cloudformation.get_template(StackName=name)["TemplateBody"])
+
+
+def stack_owner(stack: LiveStack) -> str | None:
     """The deployment that the stack belongs to, or None for somebody else's stack."""
     return next((t["Value"] for t in stack.get("Tags", []) if t["Key"] == DEPLOYMENT_TAG), None)
 
 
-def in_progress(stack: "StackTypeDef") -> bool:
+def in_progress(stack: LiveStack) -> bool:
     # A change set that nobody ran leaves its stack in review for ever, which must not block expiry.
     status = stack["StackStatus"]
     return status.endswith("_IN_PROGRESS") and status != "REVIEW_IN_PROGRESS"
 
 
-def can_be_deleted(stack: "StackTypeDef") -> bool:
+def can_be_deleted(stack: LiveStack) -> bool:
     """CloudFormation can break off a creation, but no other change."""
     return not in_progress(stack) or stack["StackStatus"] == "CREATE_IN_PROGRESS"
 
 
-def last_deployed(stack: "StackTypeDef") -> datetime:
+def last_deployed(stack: LiveStack) -> datetime:
     """When its last creation or update began, which can be long before that ended."""
     return stack.get("LastUpdatedTime") or stack["CreationTime"]
 
 
-def is_stuck(stack: "StackTypeDef", now: datetime) -> bool:
+def is_stuck(stack: LiveStack, now: datetime) -> bool:
     began = max(last_deployed(stack), stack.get("DeletionTime") or stack["CreationTime"])
     return in_progress(stack) and now - began >= STUCK_AFTER
 
@@ -89,7 +99,7 @@ class Clock:
         return max(end, self.postponed_until or end)
 
 
-def read_clock(stacks: "Iterable[StackTypeDef]", records: Records) -> Clock:
+def read_clock(stacks: Iterable[LiveStack], records: Records) -> Clock:
     """Needs at least one stack."""
     changes = [last_deployed(stack) for stack in stacks]
     # A deploy with no change moves no stack's time, so `sagetext deploy` leaves a record.

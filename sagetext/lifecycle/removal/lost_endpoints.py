@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, TypeVar
 from botocore.exceptions import ClientError
 
 from sagetext.lifecycle.names import Names, Output
-from sagetext.lifecycle.removal.expiry import in_progress, stack_owner
+from sagetext.lifecycle.removal.expiry import LiveStack, in_progress, stack_owner
 
 if TYPE_CHECKING:
-    from mypy_boto3_cloudformation.type_defs import StackTypeDef
     from mypy_boto3_sagemaker import SageMakerClient
 
 # SageMaker's states in which an endpoint or a component is on its way to another.
@@ -18,7 +17,7 @@ IN_TRANSIT = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting
 _Reply = TypeVar("_Reply")
 
 
-def endpoint_is_lost(sagemaker: "SageMakerClient", names: Names, stack: "StackTypeDef") -> bool:
+def endpoint_is_lost(sagemaker: "SageMakerClient", names: Names, stack: LiveStack) -> bool:
     """Whether the endpoint stack has outlived its endpoint, or that endpoint's component.
 
     No deploy brings either back until the stack has been deleted. Raises where SageMaker cannot

@@ -18,6 +18,7 @@ from sagetext.lifecycle.names import VARIANT, Names
 from sagetext.lifecycle.records import Outcome, Reason, Record, Records, Teardown
 from sagetext.lifecycle.removal.expiry import (
     Clock,
+    LiveStack,
     can_be_deleted,
     describe_stacks,
     in_progress,
@@ -33,7 +34,6 @@ from sagetext.lifecycle.removal.notices import Notices
 if TYPE_CHECKING:
     from boto3 import Session
     from mypy_boto3_cloudformation import CloudFormationClient
-    from mypy_boto3_cloudformation.type_defs import StackTypeDef
 
 # Between two stacks of one deploy nothing is in progress, so a quiet period must also pass.
 STILL_FOR = timedelta(minutes=10)
@@ -163,7 +163,7 @@ class Watch:
             return Finding.CHANGING
         return self._delete(stack, Teardown(now, reason))
 
-    def _is_lost(self, stack: "StackTypeDef") -> bool:
+    def _is_lost(self, stack: LiveStack) -> bool:
         try:
             return endpoint_is_lost(self._sagemaker, self._names, stack)
         except (BotoCoreError, ClientError) as error:
@@ -200,7 +200,7 @@ class Watch:
         if soon and self._records.time(Record.WARNED_OF) != due and self._notices.expiring(due):
             self._records.set_time(Record.WARNED_OF, due)
 
-    def _delete(self, stack: "StackTypeDef", teardown: Teardown) -> Finding:
+    def _delete(self, stack: LiveStack, teardown: Teardown) -> Finding:
         if stack.get("EnableTerminationProtection"):
             self._fail(stack, teardown, "Termination protection is on for its stack.")
             return Finding.REFUSED
@@ -222,7 +222,7 @@ class Watch:
             self._records.set_last_teardown(teardown)
         return Finding.DELETING
 
-    def _follow_up(self, stack: "StackTypeDef | None") -> None:
+    def _follow_up(self, stack: LiveStack | None) -> None:
         """DeleteStack only starts a deletion, so a later check finds out how it ended."""
         teardown = self._records.last_teardown()
         if teardown is None or teardown.outcome is Outcome.DONE:
@@ -236,12 +236,12 @@ class Watch:
         elif stack["StackStatus"] == "DELETE_FAILED":
             self._fail(stack, teardown, stack.get("StackStatusReason", "The deletion failed."))
 
-    def _fail(self, stack: "StackTypeDef", teardown: Teardown, detail: str) -> None:
+    def _fail(self, stack: LiveStack, teardown: Teardown, detail: str) -> None:
         failure = replace(teardown, outcome=Outcome.FAILED, detail=detail)
         if not self._known_to_fail(stack) and self._notices.failed(failure):
             self._records.set_last_teardown(failure)
 
-    def _known_to_fail(self, stack: "StackTypeDef") -> bool:
+    def _known_to_fail(self, stack: LiveStack) -> bool:
         """Every check retries, but only the first failure since a deploy is worth an email."""
         last = self._records.last_teardown()
         if last is None or last.outcome is not Outcome.FAILED:

@@ -16,6 +16,7 @@ from sagetext.lifecycle.custom_resource import respond, with_retries
 from sagetext.lifecycle.models import models_among, stack_names
 from sagetext.lifecycle.names import Names
 from sagetext.lifecycle.removal.expiry import (
+    LiveStack,
     can_be_deleted,
     describe_stack,
     describe_stacks,
@@ -24,7 +25,6 @@ from sagetext.lifecycle.removal.expiry import (
 
 if TYPE_CHECKING:
     from mypy_boto3_cloudformation import CloudFormationClient
-    from mypy_boto3_cloudformation.type_defs import StackTypeDef
 
 POLL_SECONDS = 5
 # Time for one step with its retries, and then to answer CloudFormation.
@@ -92,7 +92,7 @@ class Sweep:
             log("stacks_unlisted", level="ERROR", error=str(error))
         return models_among(self._names, known)
 
-    def _step(self, models: list[Names]) -> "list[StackTypeDef]":
+    def _step(self, models: list[Names]) -> list[LiveStack]:
         """Starts to delete each model's next stack, and returns those. The image goes second."""
         stacks = describe_stacks(self._cloudformation, *models)
         ours = {name: s for name, s in stacks.items() if stack_owner(s) == self._names.deployment}
