@@ -23,8 +23,6 @@ class Capabilities:
     """It uses tensor parallelism, so a model need not fit on one GPU."""
     takes_model_repository: bool = False
     """`model` may be a Triton model repository, whose inputs only its owner knows."""
-    managed_image: bool = False
-    """It runs one of AWS's images, whose address comes from the `sagemaker` extra."""
     own_settings: tuple[str, ...] = ()
     """The settings that no other backend reads."""
     gpu_fault: str | None = None
@@ -37,7 +35,6 @@ BACKENDS = {
     "sagetext": Capabilities(own_server=True, own_engine=True, streams=True),
     "marketplace": Capabilities(includes_weights=True, own_settings=("model_package",)),
     "huggingface": Capabilities(
-        managed_image=True,
         loads_from_hub=True,
         gpu_fault=(
             "AWS's Hugging Face image for GPUs is reported to pass its health check while it "
@@ -45,15 +42,13 @@ BACKENDS = {
         ),
         hides_faults=True,
     ),
-    "torchserve": Capabilities(managed_image=True, own_engine=True),
+    "torchserve": Capabilities(own_engine=True),
     "triton": Capabilities(
-        managed_image=True,
         own_engine=True,
         takes_model_repository=True,
         own_settings=("triton_model",),
     ),
     "vllm": Capabilities(
-        managed_image=True,
         keeps_checkpoints=True,
         streams=True,
         loads_from_hub=True,

@@ -7,15 +7,10 @@ from aws_cdk import aws_s3 as s3
 from constructs import Construct
 
 from sagetext.infra.acknowledgments import acknowledge, acknowledge_wildcard
-from sagetext.infra.grants import allow
+from sagetext.infra.grants import allow, allow_everywhere
 from sagetext.infra.image import ModelImage
 from sagetext.infra.logs import log_group_arn
-from sagetext.lifecycle.batch_names import (
-    JOB_LOG_GROUP,
-    BatchOutput,
-    batch_pattern,
-    batch_prefix,
-)
+from sagetext.lifecycle.batch_names import JOB_LOG_GROUP, BatchOutput, batch_pattern, batch_prefix
 
 # For the files of a job whose command was never run again.
 _KEEP_FILES = Duration.days(30)
@@ -54,7 +49,9 @@ class BatchJobs(Construct):
             BatchOutput.BUCKET: self.bucket.bucket_name,
         }
         if encryption_key:
-            self._allow_key(encryption_key)
+            actions = ["kms:Decrypt", "kms:DescribeKey", "kms:Encrypt", "kms:GenerateDataKey"]
+            # As for the endpoint's role, the grant for the volume has no condition.
+            allow(self.role, ["kms:CreateGrant", *actions], encryption_key.key_arn)
             outputs[BatchOutput.KEY] = encryption_key.key_arn
         for key, value in outputs.items():
             CfnOutput(self, key.value, value=value).override_logical_id(key.value)
@@ -83,10 +80,9 @@ class BatchJobs(Construct):
     def _allow_files(self) -> None:
         inputs, outputs = (self.bucket.arn_for_objects(f"{part}/*") for part in ("input", "output"))
         allow(self.role, ["s3:ListBucket"], self.bucket.bucket_arn)
-        allow(self.role, ["s3:GetObject"], inputs)
-        allow(self.role, ["s3:PutObject", "s3:AbortMultipartUpload"], outputs)
-        for files in (inputs, outputs):
-            acknowledge_wildcard(self.role, files, "Each job has a folder of its own.")
+        reason = "Each job has a folder of its own."
+        allow(self.role, ["s3:GetObject"], inputs, why_wild=reason)
+        allow(self.role, ["s3:PutObject", "s3:AbortMultipartUpload"], outputs, why_wild=reason)
 
     def _allow_reporting(self, name: str) -> None:
         group = log_group_arn(self, JOB_LOG_GROUP)
@@ -94,12 +90,6 @@ class BatchJobs(Construct):
         streams = f"{bare_group}:log-stream:{batch_pattern(name)}*"
         allow(self.role, ["logs:CreateLogGroup", "logs:DescribeLogStreams"], bare_group, group)
         allow(self.role, ["logs:CreateLogStream", "logs:PutLogEvents"], streams)
-        allow(self.role, ["cloudwatch:PutMetricData"], "*")
+        allow_everywhere(self.role, "cloudwatch:PutMetricData")
         acknowledge_wildcard(self.role, group, "CloudWatch ends one named group's ARN in :*.")
         acknowledge_wildcard(self.role, streams, "A job's log streams start with its name.")
-        acknowledge_wildcard(self.role, "*", "These actions take no resource.")
-
-    def _allow_key(self, key: kms.IKey) -> None:
-        actions = ["kms:Decrypt", "kms:DescribeKey", "kms:Encrypt", "kms:GenerateDataKey"]
-        # As for the endpoint's role, the grant for the volume has no condition.
-        allow(self.role, ["kms:CreateGrant", *actions], key.key_arn)

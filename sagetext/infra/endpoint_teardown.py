@@ -15,7 +15,7 @@ from constructs import Construct
 
 from sagetext.infra.acknowledgments import acknowledge_wildcard
 from sagetext.infra.functions import python_function
-from sagetext.infra.grants import allow
+from sagetext.infra.grants import allow, allow_everywhere, allow_on_stacks, own_arn
 from sagetext.infra.logs import Logs
 from sagetext.lifecycle.names import Names
 from sagetext.lifecycle.records import Record
@@ -77,7 +77,7 @@ class EndpointTeardown(Construct):
             self._allow_teardown(of_further=models is not None)
             self._schedule(lifetimes.shortest)
         if lifetimes.idle_after:
-            _allow_everywhere(self, "cloudwatch:GetMetricData")
+            allow_everywhere(self.function, "cloudwatch:GetMetricData")
 
     def _schedule(self, shortest: timedelta | None) -> None:
         minutes = 1 if shortest and shortest < timedelta(hours=1) else 5
@@ -94,23 +94,25 @@ class EndpointTeardown(Construct):
         models = [names, names.of("*")] if of_further else [names]
         further_stacks = names.of("*").own_stacks if of_further else ()
         reading = ["cloudformation:DescribeStacks", "cloudformation:DescribeStackEvents"]
-        _allow_on_stacks(self, reading, *names.stacks, *further_stacks)
+        allow_on_stacks(self.function, reading, *names.stacks, *further_stacks)
         # Even with no lifetime, the main model's stack must go if its endpoint is deleted by hand.
         deleting = ["cloudformation:CancelUpdateStack", "cloudformation:DeleteStack"]
-        _allow_on_stacks(self, deleting, names.endpoint_stack, *further_stacks)
+        allow_on_stacks(self.function, deleting, names.endpoint_stack, *further_stacks)
         if of_further:
-            _allow_everywhere(self, "cloudformation:ListStacks")
+            allow_everywhere(self.function, "cloudformation:ListStacks")
 
         def parameters(*records: Record) -> list[str]:
             paths = (record.parameter(each) for each in models for record in records)
-            return [_arn(self, "ssm", f"parameter{path}") for path in dict.fromkeys(paths)]
+            return [own_arn(self, "ssm", f"parameter{path}") for path in dict.fromkeys(paths)]
 
         written = parameters(Record.LAST_TEARDOWN, Record.WARNED_OF)
         read = [*parameters(Record.LAST_DEPLOY, Record.POSTPONED_UNTIL), *written]
         allow(self.function, ["ssm:GetParameter"], *read)
         allow(self.function, ["ssm:PutParameter"], *written)
-        endpoints = [_arn(self, "sagemaker", f"endpoint/{m.endpoint}") for m in models]
-        components = [_arn(self, "sagemaker", f"inference-component/{m.component}") for m in models]
+        endpoints = [own_arn(self, "sagemaker", f"endpoint/{m.endpoint}") for m in models]
+        components = [
+            own_arn(self, "sagemaker", f"inference-component/{m.component}") for m in models
+        ]
         allow(self.function, ["sagemaker:DescribeEndpoint"], *endpoints)
         allow(self.function, ["sagemaker:DescribeInferenceComponent"], *components)
         for arn in (arn for arn in (*written, *endpoints, *components) if "*" in arn):
@@ -159,9 +161,9 @@ class Sweep(Construct):
         )
         further = names.of("*").own_stacks
         former = [stack for stack in names.own_stacks if stack not in main_stacks]
-        _allow_on_stacks(self, ["cloudformation:DescribeStacks"], *names.stacks, *further)
-        _allow_on_stacks(self, ["cloudformation:DeleteStack"], *former, *further)
-        _allow_everywhere(self, "cloudformation:ListStacks")
+        allow_on_stacks(self.function, ["cloudformation:DescribeStacks"], *names.stacks, *further)
+        allow_on_stacks(self.function, ["cloudformation:DeleteStack"], *former, *further)
+        allow_everywhere(self.function, "cloudformation:ListStacks")
 
         others = self.node.children
         resource = CustomResource(
@@ -175,22 +177,6 @@ class Sweep(Construct):
         )
         # If the sweep fails, the schedule stays, and what is left still expires.
         resource.node.add_dependency(*others, teardown)
-
-
-def _allow_on_stacks(owner: EndpointTeardown | Sweep, actions: list[str], *stacks: str) -> None:
-    arns = [_arn(owner, "cloudformation", f"stack/{name}/*") for name in stacks]
-    allow(owner.function, actions, *arns)
-    for arn in arns:
-        acknowledge_wildcard(owner, arn, "A stack's ARN ends in a random id.")
-
-
-def _allow_everywhere(owner: EndpointTeardown | Sweep, action: str) -> None:
-    allow(owner.function, [action], "*")
-    acknowledge_wildcard(owner, "*", "ListStacks and GetMetricData take no resource.")
-
-
-def _arn(scope: Construct, service: str, resource: str) -> str:
-    return Stack.of(scope).format_arn(service=service, resource=resource)
 
 
 def _timedelta(duration: Duration | None) -> timedelta | None:

@@ -12,8 +12,7 @@ from aws_cdk import aws_logs as logs
 from aws_cdk.aws_logs import RetentionDays
 from constructs import Construct, IConstruct
 
-from sagetext.infra.acknowledgments import acknowledge_wildcard
-from sagetext.infra.grants import allow
+from sagetext.infra.grants import allow, allow_key_through
 from sagetext.lifecycle.names import Names
 from sagetext.settings.values import LOG_RETENTION_DAYS
 
@@ -64,9 +63,8 @@ class Logs:
         for name in log_group_names:
             arn = log_group_arn(function, name)
             # AWS's documents give a group's ARN both with that ending and without.
-            allow(function, actions, arn.removesuffix(":*"), arn)
-            scope = function.role or function
-            acknowledge_wildcard(scope, arn, "CloudWatch ends one named group's ARN in :*.")
+            reason = "CloudWatch ends one named group's ARN in :*."
+            allow(function, actions, arn.removesuffix(":*"), arn, why_wild=reason)
         if self.key:
             self.key.grant(function, "kms:DescribeKey")
             allow_log_key(function, self.key)
@@ -80,13 +78,7 @@ class Logs:
 
 def allow_log_key(grantee: iam.IGrantable, key: kms.IKey) -> None:
     """Whoever writes or reads an encrypted log group needs its key too."""
-    grantee.grant_principal.add_to_principal_policy(
-        iam.PolicyStatement(
-            actions=_LOG_KEY_ACTIONS,
-            resources=[key.key_arn],
-            conditions={"StringLike": {"kms:ViaService": "logs.*"}},
-        )
-    )
+    allow_key_through("logs", grantee, key, *_LOG_KEY_ACTIONS)
 
 
 def encrypt_log_groups(scope: IConstruct, key: kms.IKey | None) -> None:

@@ -91,6 +91,9 @@ def test_a_job_that_runs_the_cdk_itself_is_not_refused_for_an_evaluation():
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_an_extra_is_installed_where_the_settings_need_it(backend, tmp_path):
+    from sagetext.infra.backends import backend_for
+    from sagetext.infra.backends.base import ImageBackend
+
     programs = tmp_path / ".venv" / "bin"
     programs.mkdir(parents=True)
     for name in ("python", "python3", "npm"):
@@ -101,5 +104,6 @@ def test_an_extra_is_installed_where_the_settings_need_it(backend, tmp_path):
     (tmp_path / "sagetext.toml").write_text(f'{settings}evaluation = {{metric = "{metric}"}}\n')
     variables = {"PATH": f"{programs}{os.pathsep}{os.defpath}", "GITHUB_PATH": os.devnull}
     ran = subprocess.check_output(["bash", WORKFLOWS / "install.sh"], cwd=tmp_path, env=variables)
-    assert (b"install sagetext[sagemaker]" in ran) == BACKENDS[backend].managed_image
+    managed_image = backend != "sagetext" and isinstance(backend_for(backend), ImageBackend)
+    assert (b"install sagetext[sagemaker]" in ran) == managed_image
     assert (b"install sagetext[eval]" in ran) == (metric == "chrF")

@@ -11,7 +11,7 @@ from constructs import Construct
 
 from sagetext.contract.errors import SagetextError
 from sagetext.contract.variables import ProxyVariable
-from sagetext.infra.acknowledgments import acknowledge, acknowledge_wildcard
+from sagetext.infra.acknowledgments import acknowledge
 from sagetext.infra.functions import PythonFunction
 from sagetext.infra.grants import allow, allow_key_through
 
@@ -65,8 +65,7 @@ class CaptureBucket(Construct):
             function.set_variable(ProxyVariable.CAPTURE.value, str(self._percent))
             function.set_variable(ProxyVariable.CAPTURE_BUCKET.value, self.bucket.bucket_name)
             allow(function, ["s3:ListBucket"], self.bucket.bucket_arn)
-            allow(function, ["s3:PutObject"], files)
-            acknowledge_wildcard(function.role or function, files, "Each capture is a file.")
+            allow(function, ["s3:PutObject"], files, why_wild="Each capture is a file.")
             if self._key:
                 # S3 decrypts the bucket's own key in order to write with it.
                 allow_key_through("s3", function, self._key, "kms:Decrypt", "kms:GenerateDataKey")

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import ClassVar
 
 from aws_cdk import Stack
@@ -27,10 +28,6 @@ class Backend(ABC):
     # Settings that would have no effect on this backend, and so are refused.
     unread: ClassVar[frozenset[str]] = frozenset()
 
-    @property
-    def streams(self) -> bool:
-        return capabilities(self.name).streams
-
     def container(self, settings: Settings, build_stack: StackMaker) -> Container:
         """Raises SagetextError for settings that this backend cannot honour."""
         refuse_settings(settings, f"the {self.name} backend", {*HANDLER_KEYS, *self.unread})
@@ -39,7 +36,8 @@ class Backend(ABC):
                 f"image: the {self.name} backend runs an image of AWS's, so Docker has nothing to "
                 "build. Leave the setting out, or give an image's URI."
             )
-        return self._container(settings, build_stack)
+        container = self._container(settings, build_stack)
+        return replace(container, backend=self.name, streams=capabilities(self.name).streams)
 
     @abstractmethod
     def _container(self, settings: Settings, build_stack: StackMaker) -> Container: ...
@@ -54,13 +52,20 @@ class Backend(ABC):
         return {ProxyVariable.GENERATION.value: settings.generation.as_variable()}
 
 
-class WeightsBackend(Backend):
-    """A server that loads a checkpoint in the Hugging Face format, from the Hub if it can."""
+class ImageBackend(Backend):
+    """It runs one of AWS's images."""
 
     image: ClassVar[ManagedImage]
 
     def warnings(self, settings: Settings) -> list[str]:
-        warnings = self.image.warnings(settings)
+        return self.image.warnings(settings)
+
+
+class WeightsBackend(ImageBackend):
+    """A server that loads a checkpoint in the Hugging Face format, from the Hub if it can."""
+
+    def warnings(self, settings: Settings) -> list[str]:
+        warnings = super().warnings(settings)
         if source := self.hub_source(settings):
             warnings.append(
                 f"The {self.name} backend downloads {source.repository} each time an instance "

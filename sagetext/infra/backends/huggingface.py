@@ -39,6 +39,4 @@ class HuggingFace(WeightsBackend):
             environment=environment,
             model_data=None if hub else weights_artifact(build_stack(), settings),
             network_isolation=hub is None,
-            backend=self.name,
-            streams=self.streams,
         )

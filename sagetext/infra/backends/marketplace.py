@@ -40,7 +40,7 @@ class Marketplace(Backend):
         _check_package(package, settings.region)
         if package.endswith(_GPT2_PACKAGE):
             _check_gpt2_fits(settings)
-        return Container(model_package=package, backend=self.name, streams=self.streams)
+        return Container(model_package=package)
 
     def warnings(self, settings: Settings) -> list[str]:
         if settings.model_package and not settings.model_package.endswith(_GPT2_PACKAGE):

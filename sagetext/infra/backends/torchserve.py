@@ -1,14 +1,14 @@
 """AWS's PyTorch image, whose TorchServe runs our engine through our handler."""
 
 from sagetext.infra.backends.artifact import build_artifact, export_context
-from sagetext.infra.backends.base import Backend, StackMaker
+from sagetext.infra.backends.base import ImageBackend, StackMaker
 from sagetext.infra.backends.images import ManagedImage
 from sagetext.infra.hosting import Container
 from sagetext.settings import Settings
 from sagetext.settings.workload import check_known_fit
 
 
-class TorchServe(Backend):
+class TorchServe(ImageBackend):
     name = "torchserve"
     image = ManagedImage(
         framework="pytorch",
@@ -27,9 +27,4 @@ class TorchServe(Backend):
             model_data=build_artifact(
                 build_stack(), settings, export_context(settings, "torchserve")
             ),
-            backend=self.name,
-            streams=self.streams,
         )
-
-    def warnings(self, settings: Settings) -> list[str]:
-        return self.image.warnings(settings)

@@ -4,11 +4,7 @@ import json
 
 from sagetext.contract.backends import TRITON_METADATA
 from sagetext.infra.backends.artifact import build_artifact, export_context
-from sagetext.infra.backends.base import (
-    Backend,
-    StackMaker,
-    refuse_settings,
-)
+from sagetext.infra.backends.base import ImageBackend, StackMaker, refuse_settings
 from sagetext.infra.backends.images import ManagedImage
 from sagetext.infra.backends.triton_repository import own_repository
 from sagetext.infra.hosting import Container
@@ -20,7 +16,7 @@ from sagetext.settings.workload import check_known_fit
 _MAX_METADATA_BYTES = 2000
 
 
-class Triton(Backend):
+class Triton(ImageBackend):
     name = "triton"
     image = ManagedImage(
         framework="sagemaker-tritonserver",
@@ -45,12 +41,7 @@ class Triton(Backend):
             image_uri=image_uri,
             environment={"SAGEMAKER_TRITON_DEFAULT_MODEL_NAME": model, **environment},
             model_data=build_artifact(build_stack(), settings, context),
-            backend=self.name,
-            streams=self.streams,
         )
-
-    def warnings(self, settings: Settings) -> list[str]:
-        return self.image.warnings(settings)
 
     def proxy_environment(self, settings: Settings) -> dict[str, str]:
         repository = own_repository(settings)

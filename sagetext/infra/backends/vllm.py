@@ -71,8 +71,6 @@ class Vllm(WeightsBackend):
             model_data=model_data,
             network_isolation=model_data is not None,
             startup_timeout=Duration.minutes(30),
-            backend=self.name,
-            streams=self.streams,
         )
 
     def _model(self, settings: Settings, build_stack: StackMaker) -> tuple[str | None, Flags]:

@@ -46,6 +46,10 @@ class Access:
     reason: str = ""
 
 
+def _anywhere(*actions: str) -> Access:
+    return Access(list(actions), ["*"], "These calls only read, and name no resource of ours.")
+
+
 def read_access(target: PipelineTarget, qualifier: str) -> Iterator[Access]:
     """For `sagetext check` and `cdk diff`. It shows no key, no log and no weights."""
     names = Names(target.name)
@@ -94,20 +98,16 @@ def read_access(target: PipelineTarget, qualifier: str) -> Iterator[Access]:
         [target.arn("acm", "certificate/*")],
         "A pull request's settings may name any certificate.",
     )
-    yield Access(
-        [
-            "application-autoscaling:DescribeScalableTargets",
-            "cloudformation:DescribeType",
-            "cloudformation:ListStacks",
-            "lambda:GetAccountSettings",
-            "pricing:GetProducts",
-            "sagemaker:ListEndpoints",
-            "servicequotas:GetServiceQuota",
-            "servicequotas:ListAWSDefaultServiceQuotas",
-            "servicequotas:ListServiceQuotas",
-        ],
-        ["*"],
-        "These calls only read, and name no resource of ours.",
+    yield _anywhere(
+        "application-autoscaling:DescribeScalableTargets",
+        "cloudformation:DescribeType",
+        "cloudformation:ListStacks",
+        "lambda:GetAccountSettings",
+        "pricing:GetProducts",
+        "sagemaker:ListEndpoints",
+        "servicequotas:GetServiceQuota",
+        "servicequotas:ListAWSDefaultServiceQuotas",
+        "servicequotas:ListServiceQuotas",
     )
 
 
@@ -139,11 +139,7 @@ def deploy_access(target: PipelineTarget, qualifier: str) -> Iterator[Access]:
     yield Access(
         ["ssm:GetParametersByPath"], [records, f"{records}/*"], "The records of one deployment."
     )
-    yield Access(
-        ["cloudwatch:GetMetricData", "logs:DescribeLogGroups"],
-        ["*"],
-        "These calls only read, and name no resource of ours.",
-    )
+    yield _anywhere("cloudwatch:GetMetricData", "logs:DescribeLogGroups")
     hosted = [g for m in (names, further) for g in (m.endpoint_log_group, m.component_log_group)]
     groups = [f"{names.log_group_prefix}*", *(f"{group}:*" for group in hosted)]
     yield Access(
@@ -170,10 +166,9 @@ def deploy_access(target: PipelineTarget, qualifier: str) -> Iterator[Access]:
 
 def _calling_access(target: PipelineTarget) -> Iterator[Access]:
     reason = "API Gateway chooses the ids of the API and its keys, after this role is made."
-    keys = f"arn:{Aws.PARTITION}:apigateway:{target.region}::/apikeys/*"
-    plans = f"arn:{Aws.PARTITION}:apigateway:{target.region}::/usageplans"
+    gateway = f"arn:{Aws.PARTITION}:apigateway:{target.region}::"
+    keys, plans, domains = (f"{gateway}/{n}" for n in ("apikeys/*", "usageplans", "domainnames/*"))
     yield Access(["apigateway:GET"], [keys, plans, f"{plans}/*/usage"], reason)
-    domains = f"arn:{Aws.PARTITION}:apigateway:{target.region}::/domainnames/*"
     yield Access(["apigateway:GET"], [domains], "The settings may come to name any domain.")
     yield Access(["execute-api:Invoke"], [target.arn("execute-api", "*")], reason)
     yield Access(
@@ -192,11 +187,7 @@ def _batch_access(target: PipelineTarget) -> Iterator[Access]:
     """For a teardown, which stops the batch jobs and empties their bucket. It starts none."""
     jobs = batch_pattern(target.name)
     bucket = f"arn:{Aws.PARTITION}:s3:::{jobs}"
-    yield Access(
-        ["sagemaker:ListModels", "sagemaker:ListTransformJobs"],
-        ["*"],
-        "These calls only read, and name no resource of ours.",
-    )
+    yield _anywhere("sagemaker:ListModels", "sagemaker:ListTransformJobs")
     yield Access(
         ["sagemaker:DescribeTransformJob", "sagemaker:StopTransformJob"],
         [target.arn("sagemaker", f"transform-job/{jobs}")],
@@ -210,9 +201,7 @@ def _capture_access(target: PipelineTarget) -> Iterator[Access]:
     """For `sagetext captures`, and for a teardown, which says what remains."""
     buckets = f"arn:{Aws.PARTITION}:s3:::{bucket_pattern(target.name)}"
     reason = "CloudFormation names the bucket of a deployment's captures, after this role is made."
-    yield Access(
-        ["s3:ListAllMyBuckets"], ["*"], "These calls only read, and name no resource of ours."
-    )
+    yield _anywhere("s3:ListAllMyBuckets")
     yield Access(["s3:GetBucketTagging", "s3:ListBucket", "s3:DeleteBucket"], [buckets], reason)
     yield Access(["s3:GetObject", "s3:DeleteObject"], [f"{buckets}/*"], reason)
 
@@ -221,11 +210,7 @@ def _validation_record_access(target: PipelineTarget) -> Iterator[Access]:
     """For a teardown, which deletes the record that validated the certificate if none needs it."""
     if target.hosted_zone is None:
         return
-    yield Access(
-        ["acm:ListCertificates", "ec2:DescribeRegions"],
-        ["*"],
-        "These calls only read, and name no resource of ours.",
-    )
+    yield _anywhere("acm:ListCertificates", "ec2:DescribeRegions")
     yield Access(
         ["route53:ChangeResourceRecordSets"],
         [f"arn:{Aws.PARTITION}:route53:::hostedzone/{target.hosted_zone}"],

@@ -15,7 +15,7 @@ from constructs import Construct
 
 from sagetext.catalog.regions import CODEBUILD
 from sagetext.infra.acknowledgments import acknowledge, acknowledge_wildcard
-from sagetext.infra.grants import allow
+from sagetext.infra.grants import allow, allow_everywhere
 from sagetext.infra.image.context import BuildContext
 from sagetext.infra.image.guests import GuestLayer
 from sagetext.infra.image.job import (
@@ -174,9 +174,7 @@ class Build(ArtifactResource):
     def _allow_reading_model(self, model: S3Source) -> None:
         for actions, resource in model.read_access:
             arn = f"arn:{Stack.of(self).partition}:s3:::{resource}"
-            allow(self.role, actions, arn)
-            if model.is_prefix:
-                acknowledge_wildcard(self.role, arn, "The model is every file under its prefix.")
+            allow(self.role, actions, arn, why_wild="The model is every file under its prefix.")
 
     def _secret(self, secret: str) -> list[str]:
         arn = Stack.of(self).format_arn(
@@ -198,8 +196,7 @@ class Build(ArtifactResource):
             return
         # Newer versions of Docker ask for the manifest before they push it.
         allow(self.role, [*PUSH_ACTIONS, "ecr:BatchGetImage"], result.repository.repository_arn)
-        allow(self.role, ["ecr:GetAuthorizationToken"], "*")
-        acknowledge_wildcard(self.role, "*", "GetAuthorizationToken takes no resource.")
+        allow_everywhere(self.role, "ecr:GetAuthorizationToken")
 
     def _allow_running(self, log_group: ILogGroup) -> None:
         actions = ["logs:CreateLogGroup", "logs:CreateLogStream", "logs:PutLogEvents"]

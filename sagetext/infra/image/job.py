@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from aws_cdk import CustomResource, Duration, Stack
+from aws_cdk import CustomResource, Duration
 from aws_cdk import aws_ecr as ecr
 from aws_cdk import aws_iam as iam
 from aws_cdk import aws_s3 as s3
@@ -13,7 +13,7 @@ from constructs import Construct
 from sagetext.contract.attributes import MAIN_MODEL
 from sagetext.infra.acknowledgments import acknowledge_wildcard
 from sagetext.infra.functions import python_function
-from sagetext.infra.grants import allow
+from sagetext.infra.grants import allow, allow_on_stacks, own_arn
 from sagetext.infra.logs import Logs
 from sagetext.lifecycle.records import Record
 from sagetext.lifecycle.versions import Origin
@@ -88,12 +88,10 @@ class ArtifactResource(Construct):
             wanted = {"Bucket": result.bucket.bucket_name, "Name": result.key}
         if result.origin:
             wanted |= {"Model": self._names.name, "Origin": result.origin.recorded()}
-            self._allow_recording()
-        user = Stack.of(self).format_arn(
-            service="cloudformation", resource="stack", resource_name=f"{self._used_by}/*"
-        )
-        allow(function, ["cloudformation:DescribeStacks", "cloudformation:GetTemplate"], user)
-        acknowledge_wildcard(self, user, "One named stack's ARN ends in a random id.")
+            record = own_arn(self, "ssm", f"parameter{Record.VERSIONS.parameter(self._names)}")
+            allow(function, ["ssm:GetParameter", "ssm:PutParameter"], record)
+        reading = ["cloudformation:DescribeStacks", "cloudformation:GetTemplate"]
+        allow_on_stacks(function, reading, self._used_by)
         # The function depends on its default policy, so naming it there would make a cycle.
         hand_over = iam.Policy(self, "HandOver", roles=[function.role] if function.role else [])
         allow(hand_over, ["lambda:InvokeFunction"], function.function_arn)
@@ -108,25 +106,20 @@ class ArtifactResource(Construct):
         )
         resource.node.add_dependency(*others)
 
-    def _allow_recording(self) -> None:
-        record = self._arn("ssm", f"parameter{Record.VERSIONS.parameter(self._names)}")
-        allow(self._function, ["ssm:GetParameter", "ssm:PutParameter"], record)
-
     def _allow_promoting(self, result: ImageResult) -> None:
         """An image that another of the deployment's models has built is copied, not built again."""
         models = (self._names.of(MAIN_MODEL), self._names.of("*"))
-        records = self._arn("ssm", f"parameter{models[0].parameter_prefix}").rstrip("/")
-        versions = [self._arn("ssm", f"parameter{Record.VERSIONS.parameter(m)}") for m in models]
-        repositories = [self._arn("ecr", f"repository/{each.repository}") for each in models]
+        records = own_arn(self, "ssm", f"parameter{models[0].parameter_prefix}").rstrip("/")
+        versions = [
+            own_arn(self, "ssm", f"parameter{Record.VERSIONS.parameter(m)}") for m in models
+        ]
+        repositories = [own_arn(self, "ecr", f"repository/{each.repository}") for each in models]
         allow(self._function, ["ssm:GetParametersByPath"], records, f"{records}/*")
         allow(self._function, ["ssm:GetParameter"], *versions)
         allow(self._function, ["ecr:DescribeImages", *PULL_ACTIONS], *repositories)
         allow(self._function, PUSH_ACTIONS, result.repository.repository_arn)
         for arn in (f"{records}/*", versions[1], repositories[1]):
             acknowledge_wildcard(self, arn, "The other models of one deployment.")
-
-    def _arn(self, service: str, resource: str) -> str:
-        return Stack.of(self).format_arn(service=service, resource=resource)
 
 
 class KeptImage(ArtifactResource):
