@@ -12,7 +12,7 @@ from sagetext.infra.ci import GitHubRoles, PipelineTarget
 from sagetext.models.sources.adapters import adapters_prefix
 from sagetext.models.sources.address import S3Source
 from sagetext.settings import Settings
-from sagetext.settings.file import environment_names, load_settings
+from sagetext.settings.file import environment_tables, load_settings
 
 # The GitHub environment for the settings above every [env.NAME] table.
 TOP_LEVEL = "default"
@@ -25,7 +25,7 @@ def pipeline_settings(
     settings = load_settings(path, context)
     shared = {key: value for key, value in context.items() if key != "env"}
     environments = [(TOP_LEVEL, load_settings(path, shared))]
-    for name in environment_names(path):
+    for name in environment_tables(path):
         environments.append((name, load_settings(path, shared | {"env": name})))
     return settings, [(n, each) for n, each in environments if each.account == settings.account]
 

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from sagetext.contract.request.values import Flag
+from sagetext.contract.dialogue.conversation import alternating
+from sagetext.contract.request.values import is_set
+from sagetext.proxy.tensors import flat
 
 _Json = dict[str, Any]
 
@@ -86,14 +88,10 @@ def _tool(tool: _Json) -> _Json:
 
 
 def _conversation(request: _Json, messages: list[_Json], replies: list[_Json]) -> list[_Asked]:
-    if _is_set(request, "continue_final_message"):
+    if is_set(request, "continue_final_message"):
         *messages, begun = messages
         replies = [reply | {"content": begun["content"] + reply["content"]} for reply in replies]
     return [_Asked(messages, replies, request.get("tools"))]
-
-
-def _is_set(fields: _Json, name: str) -> bool:
-    return Flag().read(fields.get(name) or False)
 
 
 def _shared_out(prompts: list[Any], texts: list[Any]) -> list[_Asked]:
@@ -116,23 +114,19 @@ def _completions(request: _Json, reply: _Json) -> list[_Asked]:
     prompt = request.get("prompt") or ""
     prompts = prompt if isinstance(prompt, list) else [prompt]
     asked = _shared_out(prompts, [choice["text"] for choice in reply["choices"]])
-    return list(map(_without_prompt, asked)) if _is_set(request, "echo") else asked
+    return list(map(_without_prompt, asked)) if is_set(request, "echo") else asked
 
 
 def _generate(request: _Json, reply: _Json) -> list[_Asked]:
     (asked,) = _shared_out([request["inputs"]], [reply["generated_text"]])
-    echoes = _is_set(request.get("parameters") or {}, "return_full_text")
+    echoes = is_set(request.get("parameters") or {}, "return_full_text")
     return [_without_prompt(asked) if echoes else asked]
-
-
-def _flat(data: Any) -> list[Any]:
-    return [leaf for one in data for leaf in _flat(one)] if isinstance(data, list) else [data]
 
 
 def _infer(request: _Json, reply: _Json) -> list[_Asked]:
     (texts,) = request["inputs"]
     outputs = [one for one in reply["outputs"] if one["datatype"] == "BYTES"]
-    return _shared_out(_flat(texts["data"]), _flat(outputs[0]["data"]))
+    return _shared_out(flat(texts["data"]), flat(outputs[0]["data"]))
 
 
 def _predict(request: _Json, reply: _Json) -> list[_Asked]:
@@ -151,12 +145,10 @@ def _predict(request: _Json, reply: _Json) -> list[_Asked]:
 
 
 def _chat(request: _Json, reply: _Json) -> list[_Asked]:
-    said = [*(request.get("history") or ()), request["text"]]
+    turns = alternating([*(request.get("history") or ()), request["text"]])
     persona = " ".join(request.get("personality") or ())
     messages = [_said("system", persona)] if persona else []
-    messages += [
-        _said("user" if (len(said) - at) % 2 else "assistant", text) for at, text in enumerate(said)
-    ]
+    messages += [_said(turn.role, turn.text) for turn in turns]
     answer = {
         "role": "assistant",
         "content": reply["response"],

@@ -11,13 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from sagetext.contract.errors import SagetextError
 from sagetext.contract.model_names import folded_name
-from sagetext.proxy.capture.records import (
-    VERSION,
-    RecordName,
-    Store,
-    digest,
-    time_prefix,
-)
+from sagetext.lifecycle.batching import batched
+from sagetext.proxy.capture.records import VERSION, RecordName, Store, digest, time_prefix
 
 T = TypeVar("T")
 
@@ -111,7 +106,7 @@ def read_each(found: Iterable[Files], read: Callable[[Files], T], threads: int) 
         yield from map(read, found)
         return
     with ThreadPoolExecutor(threads) as pool:
-        for batch in _batches(found, _READS_IN_A_BATCH):
+        for batch in batched(found, _READS_IN_A_BATCH):
             yield from pool.map(read, batch)
 
 
@@ -121,14 +116,8 @@ def delete(
     """Gives the number of requests whose files were deleted."""
     deleted = 0
     for store in stores:
-        for batch in _batches(selection.find([store]), _DELETIONS_IN_A_BATCH):
+        for batch in batched(selection.find([store]), _DELETIONS_IN_A_BATCH):
             store.delete([name for files in batch for name in files.names.values()])
             deleted += len(batch)
             on_progress(len(batch))
     return deleted
-
-
-def _batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    rest = iter(items)
-    while batch := list(itertools.islice(rest, size)):
-        yield batch

@@ -10,12 +10,16 @@ import typer
 
 from sagetext.cli.options import (
     ApiKey,
+    Chat,
     Context,
+    Encoding,
     Model,
     ModelName,
     Precision,
     Profile,
     Region,
+    RowOptions,
+    Template,
     Url,
     Yes,
     read_settings,
@@ -50,13 +54,8 @@ def batch(
     ],
     *,
     out: Annotated[Path, typer.Option("--out", "-o", help="The results: .jsonl, .csv or .tsv.")],
-    template: Annotated[
-        str | None, typer.Option(help='Makes each prompt from columns: "Classify: {text}".')
-    ] = None,
-    chat: Annotated[
-        bool | None,
-        typer.Option(help="Send each prompt as a user's message. On for a chat model."),
-    ] = None,
+    template: Template = None,
+    chat: Chat = None,
     predict: Annotated[bool, _flag("--predict", "Send it to a classifier or a handler.")] = False,
     embed: Annotated[bool, _flag("--embed", "Give each prompt's vector.")] = False,
     rerank: Annotated[
@@ -73,13 +72,8 @@ def batch(
     options: dict[str, Any],
     count: Annotated[int, typer.Option("--count", "-n", help="Continuations of each row.")] = 1,
     details: Annotated[bool, _flag("--details", "Add the column finish_reason.")] = False,
-    row_options: Annotated[
-        bool | None,
-        typer.Option(help="Take columns such as seed for a row's options. On for JSON only."),
-    ] = None,
-    encoding: Annotated[
-        str | None, typer.Option(help="The file's, such as cp1252, if not UTF-8 or UTF-16.")
-    ] = None,
+    row_options: RowOptions = None,
+    encoding: Encoding = None,
     concurrency: Annotated[
         int | None, typer.Option(min=1, max=512, help="The most rows to have open at once.")
     ] = None,

@@ -1,5 +1,6 @@
 """`sagetext deploy`."""
 
+import shlex
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -246,13 +247,7 @@ def _report(
     if schedule:
         now = datetime.now(UTC)
         rows.append(("Expires", describe_expiry(schedule.expires_at, schedule.idle_after, now)))
-    show(f"{columns(rows)}\n\n{_with_profile(curl, session.profile)}")
-
-
-def _with_profile(curl: str, profile: str | None) -> str:
-    """The command fetches the key, so it needs the credentials that deployed."""
-    import shlex
-
-    if profile is None:
-        return curl
-    return curl.replace("$(aws ", f"$(aws --profile {shlex.quote(profile)} ", 1)
+    if session.profile is not None:
+        # The command fetches the key, so it needs the credentials that deployed.
+        curl = curl.replace("$(aws ", f"$(aws --profile {shlex.quote(session.profile)} ", 1)
+    show(f"{columns(rows)}\n\n{curl}")

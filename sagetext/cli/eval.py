@@ -9,7 +9,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from sagetext.cli.options import ApiKey, Context, Json, Profile, Region, Url, read_settings
+from sagetext.cli.options import (
+    ApiKey,
+    Chat,
+    Context,
+    Encoding,
+    Json,
+    Profile,
+    Region,
+    RowOptions,
+    Template,
+    Url,
+    read_settings,
+)
 from sagetext.cli.reporting import columns, print_json, show
 from sagetext.cli.request_options import with_request_options
 from sagetext.cli.signals import unwind_on_signals
@@ -60,24 +72,14 @@ def eval(
         bool, typer.Option("--fail-if-worse", help="Fail if a model is worse than the first.")
     ] = False,
     expected: Annotated[str | None, typer.Option(help="The column of right answers.")] = None,
-    template: Annotated[
-        str | None, typer.Option(help='Makes each prompt from columns: "Classify: {text}".')
-    ] = None,
-    chat: Annotated[
-        bool | None,
-        typer.Option(help="Send each prompt as a user's message. On for a chat model."),
-    ] = None,
+    template: Template = None,
+    chat: Chat = None,
     predict: Annotated[
         bool | None, typer.Option(help="Send it to a handler. On for a classifier.")
     ] = None,
     options: dict[str, Any],
-    row_options: Annotated[
-        bool | None,
-        typer.Option(help="Take columns such as seed for a row's options. On for JSON only."),
-    ] = None,
-    encoding: Annotated[
-        str | None, typer.Option(help="The file's, such as cp1252, if not UTF-8 or UTF-16.")
-    ] = None,
+    row_options: RowOptions = None,
+    encoding: Encoding = None,
     concurrency: Annotated[
         int | None, typer.Option(min=1, max=512, help="The most rows open at once; 8 by default.")
     ] = None,

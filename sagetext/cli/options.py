@@ -37,6 +37,19 @@ ModelName = Annotated[
     str | None, typer.Option(help="One of several models: main, or a NAME from [models.NAME].")
 ]
 Precision = Annotated[str | None, typer.Option(help="exact, fast or small.")]
+Template = Annotated[
+    str | None, typer.Option(help='Makes each prompt from columns: "Classify: {text}".')
+]
+Chat = Annotated[
+    bool | None, typer.Option(help="Send each prompt as a user's message. On for a chat model.")
+]
+RowOptions = Annotated[
+    bool | None,
+    typer.Option(help="Take columns such as seed for a row's options. On for JSON only."),
+]
+Encoding = Annotated[
+    str | None, typer.Option(help="The file's, such as cp1252, if not UTF-8 or UTF-16.")
+]
 
 
 def read_settings(

@@ -142,11 +142,9 @@ def _base_after(session: "Session", settings: "Settings", model: "Settings") -> 
 
 def _heirs(path: Path, settings: "Settings") -> list[str]:
     """The environments that take their model from the top level."""
-    import tomllib
+    from sagetext.settings.file import environment_tables
 
-    from sagetext.contract.text import decode_lines
-
-    tables = tomllib.loads(decode_lines(path.read_bytes())).get("env", {})
+    tables = environment_tables(path)
     return [name for name, own in tables.items() if not (settings.environment or "model" in own)]
 
 

@@ -10,6 +10,7 @@ from sagetext.cli import terminal
 from sagetext.cli.options import (
     ApiKey,
     Context,
+    Encoding,
     Json,
     Model,
     ModelName,
@@ -48,9 +49,7 @@ def verify(
     recorded_only: Annotated[
         bool, typer.Option("--recorded-only", help="Compare with the recorded replies alone.")
     ] = False,
-    encoding: Annotated[
-        str | None, typer.Option(help="The file's, such as cp1252, if not UTF-8 or UTF-16.")
-    ] = None,
+    encoding: Encoding = None,
     as_json: Json = False,
     model_name: ModelName = None,
     url: Url = None,

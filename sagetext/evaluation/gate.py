@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from typing import Self
 
 from sagetext.account.aws.failures import aws_errors
 from sagetext.account.deployment import find_deployment
@@ -56,7 +55,7 @@ def run_gate(
 
     with (
         Staging(change, context, say) as staging,
-        _Trial(evaluation, change, staging, url, say) as trial,
+        contextlib.closing(_Trial(evaluation, change, staging, url, say)) as trial,
     ):
         # It goes first, so that a wrong key or a spent quota costs no instance.
         name = f"{MAIN_MODEL} (before)" if main_changes and not unproven[0].live_as else MAIN_MODEL
@@ -101,10 +100,7 @@ class _Trial:
         self._url, self._say = url, say
         self.answered: list[Answered] = []
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         for each in self.answered:
             each.discard()
 

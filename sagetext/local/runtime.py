@@ -32,19 +32,12 @@ class LocalRuntime(WebServer):
     `container_url` may be a function, which gives None while there is no endpoint.
     """
 
-    def __init__(
-        self,
-        container_url: str | Callable[[], str | None],
-        endpoint_name: str,
-        *,
-        port: int = 0,
-        plain_limit: float = PLAIN_INVOCATION_LIMIT,
-    ) -> None:
-        super().__init__(self._answer, port, drain_seconds=2)
+    def __init__(self, container_url: str | Callable[[], str | None], endpoint_name: str) -> None:
+        super().__init__(self._answer, drain_seconds=2)
         self._container_url = container_url
         self.endpoint_name = endpoint_name
         # Seconds for a plain invocation, and for the first byte of a stream.
-        self.plain_limit = plain_limit
+        self.plain_limit: float = PLAIN_INVOCATION_LIMIT
         # Further endpoints, by name.
         self.others: dict[str, Callable[[], str | None]] = {}
         # True where the main endpoint is a plain vLLM, which lacks the routing of AWS's image.

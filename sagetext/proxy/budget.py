@@ -4,7 +4,7 @@ import math
 import random
 import secrets
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from botocore.exceptions import BotoCoreError, ClientError
@@ -15,7 +15,7 @@ from sagetext.contract.errors import ApiError
 from sagetext.contract.logs import log
 from sagetext.proxy.adapters.base import Call
 from sagetext.proxy.capture.streams import completes
-from sagetext.proxy.deadline import DeadlineError, until
+from sagetext.proxy.deadline import DeadlineError, by
 from sagetext.proxy.endpoint import Endpoint
 from sagetext.proxy.failures import error_code
 from sagetext.proxy.ledger import Day, Hold, Ledger, row_of, today
@@ -133,17 +133,13 @@ class Budget:
         raise _busy()
 
     def _in_time(self, write: Callable[[], Day]) -> Day:
-        def run() -> Generator[Day, None, None]:
-            yield write()
-
         try:
-            (day,) = until(min(self._deadline, time.monotonic() + _LEDGER_SECONDS), run())
+            return by(min(self._deadline, time.monotonic() + _LEDGER_SECONDS), write)
         except (BotoCoreError, ClientError, DeadlineError) as error:
             cause = "timeout" if isinstance(error, DeadlineError) else error_code(error)
             log("budget_failed", level="ERROR", cause=cause)
             message = "This key's tokens could not be counted, so nothing was run. Try again."
             raise ApiError(503, message, retry_after=1) from None
-        return day
 
     def _spent(self, needed: int | None) -> ApiError:
         left = max(self._left or 0, 0)

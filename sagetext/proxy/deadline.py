@@ -4,7 +4,7 @@ import contextlib
 import queue
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -46,3 +46,13 @@ def until(deadline: float, source: Generator[T, None, None]) -> Generator[T, Non
         raise DeadlineError
     finally:
         abandoned.set()
+
+
+def by(deadline: float, call: Callable[[], T]) -> T:
+    """As `until`, for one result."""
+
+    def run() -> Generator[T, None, None]:
+        yield call()
+
+    (result,) = until(deadline, run())
+    return result

@@ -105,18 +105,15 @@ class Endpoint:
         """Seconds that the container may take, so that it gives up just before we do."""
         return max(0.0, self._started + self._config.deadlines.generation - time.monotonic())
 
-    def invoke(
-        self, body: bytes, *, attributes: Mapping[str, str] | None = None, content_type: str = JSON
-    ) -> bytes:
-        arguments = self._arguments(body, attributes, content_type)
-        return b"".join(self._guarded(self._invoke(arguments)))
+    def invoke(self, body: bytes, *, attributes: Mapping[str, str] | None = None) -> bytes:
+        return b"".join(self._guarded(self._invoke(self._arguments(body, attributes))))
 
     def stream(
-        self, body: bytes, *, attributes: Mapping[str, str] | None = None, content_type: str = JSON
+        self, body: bytes, *, attributes: Mapping[str, str] | None = None
     ) -> Generator[bytes, None, None]:
         """The reply in parts, which may be cut anywhere."""
         call = self._invoke_streamed if self.can_stream else self._invoke
-        parts = self._guarded(call(self._arguments(body, attributes, content_type)))
+        parts = self._guarded(call(self._arguments(body, attributes)))
         return self._streams.enter_context(contextlib.closing(parts))
 
     def close(self) -> None:
@@ -140,13 +137,11 @@ class Endpoint:
             if value and value.isascii() and value.isprintable():
                 self.reply_headers[header] = value
 
-    def _arguments(
-        self, body: bytes, attributes: Mapping[str, str] | None, content_type: str
-    ) -> dict[str, Any]:
+    def _arguments(self, body: bytes, attributes: Mapping[str, str] | None) -> dict[str, Any]:
         arguments = {
             "EndpointName": self._config.endpoint_name,
             "Body": body,
-            "ContentType": content_type,
+            "ContentType": JSON,
             "Accept": JSON,
         }
         if attributes:

@@ -79,12 +79,17 @@ def tensor_reply(body: bytes, outputs: BinaryOutputs) -> Reply:
     for tensor in _objects(result.get("outputs")):
         datatype = tensor.get("datatype")
         if outputs.wanted(tensor["name"]) and (datatype == "BYTES" or datatype in _FORMATS):
-            buffers.append(_encode(datatype, list(_flatten(tensor.pop("data")))))
+            buffers.append(_encode(datatype, flat(tensor.pop("data"))))
             tensor.setdefault("parameters", {})["binary_data_size"] = len(buffers[-1])
     head = json.dumps(result).encode()
     return Reply(
         200, b"".join([head, *buffers]), "application/octet-stream", {HEADER: str(len(head))}
     )
+
+
+def flat(data: Any) -> list[Any]:
+    """A tensor's elements, however its lists are nested."""
+    return [leaf for one in data for leaf in flat(one)] if isinstance(data, list) else [data]
 
 
 def _objects(value: Any) -> list[dict[str, Any]]:
@@ -129,11 +134,3 @@ def _encode(datatype: str, values: list[Any]) -> bytes:
     if datatype == "BYTES":
         return b"".join(_LENGTH.pack(len(item)) + item for item in map(str.encode, values))
     return struct.pack(f"<{len(values)}{_FORMATS[datatype]}", *values)
-
-
-def _flatten(value: Any) -> Iterator[Any]:
-    if isinstance(value, list):
-        for item in value:
-            yield from _flatten(item)
-    else:
-        yield value

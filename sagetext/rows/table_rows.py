@@ -59,12 +59,6 @@ def table_rows(lines: Iterator[str], expected: ExpectedHeader, usual: str) -> It
     yield from _rows(_records(itertools.chain(top, lines), header), header)
 
 
-def cell_rows(records: Iterator[list[str]], expected: ExpectedHeader) -> Iterator[Row]:
-    top = list(itertools.islice(records, _HEADER_LINES))
-    readings = [_Header(number, "", cells) for number, cells in enumerate(top, 1)]
-    return _rows(itertools.chain(top, records), _find_header(readings, expected))
-
-
 def _rows(records: Iterator[list[str]], header: _Header) -> Iterator[Row]:
     names = header.names
     for number, cells in enumerate(records, 1):
@@ -181,7 +175,10 @@ def sheet_rows(file: BinaryIO, expected: ExpectedHeader) -> Iterator[Row]:
             ".xlsx with no password. If it is text, give it a suffix such as .csv."
         ) from None
     if sheet and sheet.height:
-        yield from cell_rows((list(map(_text, cells)) for cells in sheet.iter_rows()), expected)
+        records = (list(map(_text, cells)) for cells in sheet.iter_rows())
+        top = list(itertools.islice(records, _HEADER_LINES))
+        readings = [_Header(number, "", cells) for number, cells in enumerate(top, 1)]
+        yield from _rows(itertools.chain(top, records), _find_header(readings, expected))
 
 
 def _text(cell: object) -> str:

@@ -84,8 +84,8 @@ def warn_once(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
 
-def environment_names(path: Path) -> list[str]:
-    return list(_pop_environments(_read(path)))
+def environment_tables(path: Path) -> dict[str, dict[str, Any]]:
+    return _pop_environments(_read(path))
 
 
 def parse_context(pairs: Iterable[str]) -> dict[str, str]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
 from typing import TYPE_CHECKING
 
 from sagetext.account.aws.failures import AwsError
 from sagetext.account.aws.session import Session
+from sagetext.lifecycle.batching import batched
 
 if TYPE_CHECKING:
     from mypy_boto3_s3.type_defs import ObjectIdentifierTypeDef
@@ -40,8 +40,7 @@ def list_versions(
 
 
 def delete_files(session: Session, bucket: str, prefix: str = "") -> None:
-    keys = list_files(session, bucket, prefix)
-    while batch := list(islice(keys, MAX_DELETIONS)):
+    for batch in batched(list_files(session, bucket, prefix), MAX_DELETIONS):
         delete_objects(session, bucket, [{"Key": key} for key in batch])
 
 

@@ -22,7 +22,7 @@ from sagetext.lifecycle.access_names import Restriction
 from sagetext.lifecycle.names import Names, Output
 from sagetext.lifecycle.removal.expiry import LiveStack, describe_stack, in_progress, stack_owner
 from sagetext.settings import Settings
-from sagetext.settings.file import FILE_NAME, environment_names, load_settings
+from sagetext.settings.file import FILE_NAME, environment_tables, load_settings
 
 if TYPE_CHECKING:
     from mypy_boto3_ecr.type_defs import RepositoryTypeDef
@@ -58,7 +58,7 @@ def _former_names(change: Change) -> Iterator[Verdict]:
     """A new name makes a new deployment, and nothing else would tell that the old one bills."""
     path = change.settings.folder / FILE_NAME
     known = {change.settings.name}
-    for environment in environment_names(path) if path.is_file() else ():
+    for environment in environment_tables(path) if path.is_file() else ():
         with suppress(SagetextError):
             known.add(load_settings(path, {"env": environment}).name)
     if change.settings.environment:

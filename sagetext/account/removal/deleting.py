@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from itertools import islice
 
 from sagetext.account.aws.buckets import MAX_DELETIONS, delete_files, delete_objects
 from sagetext.account.aws.certificates import delete_record, reason_to_keep
@@ -17,6 +16,7 @@ from sagetext.account.aws.transform_jobs import delete_model, job_models, runnin
 from sagetext.account.deployment import first_failure
 from sagetext.account.removal.plan import Plan
 from sagetext.contract.errors import SagetextError
+from sagetext.lifecycle.batching import batched
 from sagetext.lifecycle.names import Names
 from sagetext.lifecycle.records import Outcome, Reason, Record, Records, Teardown
 from sagetext.lifecycle.removal.expiry import LiveStack, can_be_deleted, describe_stack, is_stuck
@@ -126,9 +126,9 @@ def _delete_what_no_stack_owns(session: Session, plan: Plan) -> None:
     for group in list(plan.log_groups):
         if not _delete_log_group(session, group, plan.problems):
             plan.log_groups.remove(group)
-    uploads, plan.uploads = iter(plan.uploads), []
+    uploads, plan.uploads = plan.uploads, []
     with noting(plan.problems, f"Uploads in {plan.bucket}"):
-        while batch := list(islice(uploads, MAX_DELETIONS)):
+        for batch in batched(uploads, MAX_DELETIONS):
             delete_objects(session, plan.bucket, batch)
             plan.uploads += batch
     with noting(plan.problems, f"The parameters under {Names(plan.name).parameter_prefix}"):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from sagetext.contract.dialogue.openai import renamed
-from sagetext.contract.request.values import Flag
+from sagetext.contract.request.values import is_set
 
 Json = dict[str, Any]
 
@@ -40,7 +40,7 @@ def chat_request(params: Json) -> Json:
     if choice := body.pop("tool_choice", None):
         named = {"type": "function", "function": {"name": choice.get("name")}}
         body["tool_choice"] = {"any": "required", "tool": named}.get(choice["type"], choice["type"])
-        if _is_set(choice, "disable_parallel_tool_use"):
+        if is_set(choice, "disable_parallel_tool_use"):
             body["parallel_tool_calls"] = False
     body |= renamed(body.pop("output_config", {}), {"effort": "reasoning_effort"})
     if output_format := body.pop("format", None) or body.pop("output_format", None):
@@ -69,7 +69,7 @@ def _messages(role: str, content: Any) -> Iterator[Json]:
     for block in _blocks(content):
         if block["type"] == "tool_result":
             # No chat template has a flag for a call that failed.
-            label = "Error: " if _is_set(block, "is_error") else ""
+            label = "Error: " if is_set(block, "is_error") else ""
             result = label + _text(block.get("content") or "")
             yield {"role": "tool", "tool_call_id": block["tool_use_id"], "content": result}
         elif block["type"] == "tool_use":
@@ -84,10 +84,6 @@ def _messages(role: str, content: Any) -> Iterator[Json]:
             texts.append(block)
     if texts or message:
         yield {"role": role, "content": _text(texts), **message}
-
-
-def _is_set(fields: Json, name: str) -> bool:
-    return Flag().read(fields.get(name) or False)
 
 
 def _blocks(content: Any) -> list[Json]:

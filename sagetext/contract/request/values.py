@@ -58,6 +58,10 @@ class Flag:
         return {"type": "boolean"}
 
 
+def is_set(fields: Mapping[str, Any], name: str) -> bool:
+    return Flag().read(fields.get(name) or False)
+
+
 class FlagOrNever:
     """transformers' `early_stopping`."""
 

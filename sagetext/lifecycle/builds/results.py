@@ -1,15 +1,14 @@
 """Where a job's result goes: the deployment's own repository, or its own bucket."""
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
+from sagetext.lifecycle.batching import batched
 from sagetext.lifecycle.guests import BASE_TAG_PREFIX
 
 if TYPE_CHECKING:
     from mypy_boto3_ecr import ECRClient
     from mypy_boto3_s3 import S3Client
 
-_Item = TypeVar("_Item")
 # ECR's limit, which is below S3's.
 _MOST_IN_ONE_DELETE = 100
 
@@ -51,7 +50,7 @@ class Images:
             for image in versions[keep:] + bases[1:]
             if not any(tag in in_use for tag in image.get("imageTags", []))
         ]
-        for batch in _batches(old):
+        for batch in batched(old, _MOST_IN_ONE_DELETE):
             self._ecr.batch_delete_image(
                 repositoryName=self._repository,
                 imageIds=[{"imageDigest": image["imageDigest"]} for image in batch],
@@ -76,12 +75,8 @@ class Objects:
         except self._s3.exceptions.NoSuchBucket:
             return
         objects.sort(key=lambda entry: entry["LastModified"], reverse=True)
-        for batch in _batches([e["Key"] for e in objects[keep:] if e["Key"] not in in_use]):
+        old = [entry["Key"] for entry in objects[keep:] if entry["Key"] not in in_use]
+        for batch in batched(old, _MOST_IN_ONE_DELETE):
             self._s3.delete_objects(
                 Bucket=self._bucket, Delete={"Objects": [{"Key": key} for key in batch]}
             )
-
-
-def _batches(items: Sequence[_Item]) -> Iterator[Sequence[_Item]]:
-    for start in range(0, len(items), _MOST_IN_ONE_DELETE):
-        yield items[start : start + _MOST_IN_ONE_DELETE]

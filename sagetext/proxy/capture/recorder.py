@@ -5,7 +5,7 @@ import copy
 import json
 import random
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
@@ -31,7 +31,7 @@ from sagetext.proxy.capture.records import (
     request_prefix,
 )
 from sagetext.proxy.capture.streams import StreamFailedError, completes, joined_reply
-from sagetext.proxy.deadline import until
+from sagetext.proxy.deadline import by
 from sagetext.proxy.endpoint import ClientFactory
 from sagetext.proxy.keys import Keys
 from sagetext.proxy.messages import Request
@@ -178,16 +178,11 @@ def _record(request_id: str, at: datetime, content: Mapping[str, Any]) -> bytes:
 
 def _in_time(write: Callable[[], T], request_id: str, deadline: float) -> T:
     """Lambda freezes once it has replied, so a write cannot be left to finish afterwards."""
-
-    def run() -> Generator[T, None, None]:
-        yield write()
-
     try:
-        (result,) = until(min(deadline, time.monotonic() + WRITE_SECONDS), run())
+        return by(min(deadline, time.monotonic() + WRITE_SECONDS), write)
     except Exception as error:
         _log_failure(request_id, error)
         raise CaptureError from None
-    return result
 
 
 def _log_failure(request_id: str, error: Exception) -> None:
