@@ -87,10 +87,8 @@ class Records:
         saved = asdict(teardown) | {"at": teardown.at.isoformat(), "detail": detail}
         self.write(Record.LAST_TEARDOWN, json.dumps(saved))
 
-    def clear(self) -> list[str]:
-        """Delete every record, and return the names of those that existed."""
-        parameters = [record.parameter(self._names) for record in Record]
-        return self._ssm.delete_parameters(Names=parameters).get("DeletedParameters", [])
+    def clear(self) -> None:
+        self._ssm.delete_parameters(Names=[record.parameter(self._names) for record in Record])
 
     def read(self, record: Record) -> str | None:
         try:

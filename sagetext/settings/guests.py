@@ -65,7 +65,10 @@ def why_no_guests(host: "Settings") -> str | None:
 
 @dataclass
 class Once(Generic[_T]):
-    """Found when it is first needed, so that a teardown works after the adapters have gone."""
+    """Found when it is first needed, so that a teardown works after the adapters have gone.
+
+    Equal settings stay equal, whether or not it has been found.
+    """
 
     found: _T | None = field(default=None, compare=False, repr=False)
 

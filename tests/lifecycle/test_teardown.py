@@ -10,7 +10,7 @@ from sagetext.contract.errors import SagetextError
 from sagetext.lifecycle.names import DEPLOYMENT_TAG, VARIANT, Names
 from sagetext.lifecycle.records import Outcome, Reason, Record, Records, Teardown
 from sagetext.lifecycle.removal.expiry import describe_stack
-from sagetext.lifecycle.removal.scheduled_check import Finding, Lifetimes, Watch
+from sagetext.lifecycle.removal.scheduled_check import Finding, Lifetimes, Snapshot, Watch
 
 HOUR = timedelta(hours=1)
 DAY = 24 * HOUR
@@ -68,7 +68,8 @@ class Deployed:
 
     def look(self, after, expires=None, idle=None):
         watch = Watch(self.aws, self.names, Lifetimes(expires, idle), self.topic)
-        return watch.look(self.start + after)
+        snapshot = Snapshot(self.aws.client("cloudformation"), self.names, None)
+        return watch.look(self.start + after, snapshot)
 
     @property
     def missing(self):

@@ -98,3 +98,11 @@ def test_a_promoted_hosts_guests_follow_it_and_a_promoted_adapter_is_merged(load
     text = f'model = "acme/v1"\n{GUEST}'
     after = tomllib.loads(promoted_file(text.encode(), load(text), "extra", "acme/v1").decode())
     assert after == {"model": "acme/extra", "base_model": "acme/v1"}
+
+
+def test_guests_are_built_once_and_a_changed_copy_has_its_own(load):
+    settings = load(f"max_new_tokens = 9\n{GUEST}")
+    assert settings.guests is settings.guests
+    changed = settings.model_copy(update={"max_new_tokens": 5})
+    assert [each.guests["extra"].max_new_tokens for each in (settings, changed)] == [9, 5]
+    assert settings == settings.model_copy()

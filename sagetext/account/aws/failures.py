@@ -63,17 +63,14 @@ def error_code(error: boto.ClientError) -> str:
     return error.response.get("Error", {}).get("Code", "")
 
 
-def error_message(error: boto.ClientError) -> str:
-    return one_line(error.response.get("Error", {}).get("Message") or "")
-
-
 def one_line(text: str) -> str:
     """Text from an account, with nothing that a terminal would act on."""
     return " ".join("".join(c if c.isprintable() else " " for c in text).split())
 
 
 def _describe_reply(error: boto.ClientError) -> str:
-    code, message, call = error_code(error), error_message(error), error.operation_name
+    code, call = error_code(error), error.operation_name
+    message = one_line(error.response.get("Error", {}).get("Message") or "")
     if code in _DENIED:
         action = re.search(r"perform: ([\w-]+:\w+)", message)
         return (

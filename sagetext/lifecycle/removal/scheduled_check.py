@@ -129,8 +129,7 @@ class Watch:
         self._records = Records(session.client("ssm"), names)
         self._notices = Notices(session.client("sns"), topic_arn, names)
 
-    def look(self, now: datetime, snapshot: Snapshot | None = None) -> Finding:
-        snapshot = snapshot or Snapshot(self._cloudformation, self._names, None)
+    def look(self, now: datetime, snapshot: Snapshot) -> Finding:
         stacks, unwanted = snapshot.stacks, snapshot.unwanted(self._names)
         dropped = bool(unwanted)
         stack = stacks.get(self._names.endpoint_stack)
