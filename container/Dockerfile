@@ -17,6 +17,9 @@ ARG TORCH_CPU_INDEX=
 ENV PYTHONPATH=/opt/app
 COPY sagetext /opt/app/sagetext
 COPY container/check_offline.py /opt/app/
+# This comes before the model, so that a builder's cache keeps it when only the model changes.
+RUN /opt/venv/bin/python -m compileall -q /opt/app \
+    && /opt/venv/bin/python -c "from sagetext.engine.kernels import library; library.compile_all()"
 COPY . /build
 RUN --mount=type=secret,id=hub_token /opt/venv/bin/python /build/container/bake.py \
     && rm -rf /root/.cache

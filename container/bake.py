@@ -3,7 +3,6 @@
 Every setting comes from build.json and is passed on as one argument, never through a shell.
 """
 
-import compileall
 import json
 import os
 import signal
@@ -59,10 +58,10 @@ def main() -> None:
         cpu_builds = [] if wants_cuda(plan) else ["--extra-index-url", torch_cpu_index()]
         pip_install(*cpu_builds, "-r", requirements)
 
+    # The Dockerfile has done this, unless the handler's requirements changed llvmlite.
     print("Compiling the kernels for each kind of processor", flush=True)
     compile_all()
     prepare(plan)
-    compileall.compile_dir(APP, quiet=1)
     run("Making the files readable", ["chmod", "-R", "a+rX", APP, MODEL])
 
 
