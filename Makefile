@@ -5,8 +5,8 @@ EXTRAS ?= [dev,torch,sagemaker,plot,eval]
 INSTALL ?= .venv/bin/python -m pip install --disable-pip-version-check --no-compile
 
 INSTALLED := .venv/.installed$(if $(EXTRAS),-extras)
-# In file order, since by size the longest stories, which are one test each, would start last.
-PYTEST := .venv/bin/pytest --dist loadfile --no-loadscope-reorder --durations=25
+# tests/conftest.py groups and orders the files.
+PYTEST := .venv/bin/pytest --dist loadgroup --no-loadscope-reorder --durations=25
 # pip compiles nothing here, so without bytecode every process would compile torch or the CDK anew.
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/node_modules/.bin:$(PATH)
@@ -36,7 +36,7 @@ test: setup
 
 # These spend much of their time waiting for the CDK and for servers, so they get more workers.
 test-system: setup
-	$(PYTEST) -n 3 -m slow -o norecursedirs=
+	$(PYTEST) -n 4 -m slow -o norecursedirs=
 
 lint: setup
 	.venv/bin/ruff check .

@@ -23,7 +23,7 @@ from sagetext.lifecycle.names import Names
 from sagetext.lifecycle.records import Record
 from sagetext.local.loopback import loopback_environment
 from sagetext.local.runtime import ACCOUNT
-from tests.emulator import rpc
+from tests.emulator import rpc, warm_synthesis
 from tests.emulator.audit import Audit
 from tests.emulator.docker_command import DockerCommand
 from tests.emulator.services import CodeBuild, SageMaker, ServiceQuotas
@@ -89,9 +89,12 @@ class Cloud(contextlib.ExitStack):
             sagemaker.update_resource,
             sagemaker.delete_resource,
         )
-        hooks = rpc.Server([docker.docker, self.codebuild.run_build, *resources])
+        programs = (docker.docker, warm_synthesis.synthesize)
+        hooks = rpc.Server([*programs, self.codebuild.run_build, *resources])
         self.callback(hooks.close)
         docker.install(self.folder / "bin", hooks.url)
+        self.warm_python = self.folder / "warm-python"
+        warm_synthesis.install(self.warm_python, hooks.url)
 
         port, control_port = free_ports(2)
         self.url = f"http://127.0.0.1:{port}"

@@ -36,18 +36,23 @@ class Deployment:
         self.folder = folder
         self.settings = settings
         self.names = Names(settings.get("name", "demo-gpt2"))
+        self._variables = {"SAGETEXT_PYTHON": str(cloud.warm_python)}
         create_app(folder)
+
+    def run_app_py(self):
+        """From now on, each synthesis is the app's own script in a new process, as a user's is."""
+        self._variables = {}
 
     @property
     def _context(self):
         return [f"--context={key}={value}" for key, value in self.settings.items()]
 
     def cdk(self, *arguments, **options):
-        return self.cloud.cdk(self.folder, *arguments, *self._context, **options)
+        return self.cloud.cdk(self.folder, *arguments, *self._context, **self._variables | options)
 
     def sagetext(self, *arguments, **options):
         command = [sys.executable, "-m", "sagetext", *arguments, *self._context]
-        return self.cloud.run(command, self.folder, **options)
+        return self.cloud.run(command, self.folder, **self._variables | options)
 
     def deploy(self, **options):
         return self.cdk("deploy", "--all", "--require-approval=never", **options)

@@ -1,16 +1,12 @@
 """A `docker` command for a build or for the CDK's CLI, over one of the engines."""
 
 import argparse
-import sys
 from pathlib import Path
 
-from tests.emulator import registry
+from tests.emulator import registry, rpc
 
-_SCRIPT = """#!{python} -S
-import os, sys
-sys.path.insert(0, {root!r})
-from tests.emulator import rpc
-status, output = rpc.call({url!r}, "docker", sys.argv[1:], os.getcwd(), dict(os.environ))
+_SCRIPT = """
+status, output = call("docker", sys.argv[1:], os.getcwd(), dict(os.environ))
 if "--password-stdin" in sys.argv:
     sys.stdin.read()
 print(output)
@@ -39,10 +35,7 @@ class DockerCommand:
         self._logins = set()
 
     def install(self, folder, url):
-        folder.mkdir()
-        root = str(Path(__file__).resolve().parents[2])
-        (folder / "docker").write_text(_SCRIPT.format(python=sys.executable, root=root, url=url))
-        (folder / "docker").chmod(0o755)
+        rpc.write_command(folder / "docker", url, _SCRIPT)
 
     def docker(self, arguments, folder, variables):
         """The exit status and the output."""

@@ -19,8 +19,22 @@ from sagetext.models.fingerprint import fingerprint
 from sagetext.models.sources.address import parse_source
 from tests.emulator.registry import digest_of
 from tests.fixtures.server import running_server
+from tests.fixtures.tools import made_once
 
 _COMPILED = "engine/kernels/__pycache__"
+
+
+def _copy_of(package):
+    """Images with the same code share one copy, and so its bytecode, which a real image holds."""
+
+    def copy(folder):
+        shutil.copytree(package, folder / "sagetext")
+        machine_code(processors.chosen())
+        shutil.copytree(PACKAGE / _COMPILED, folder / "sagetext" / _COMPILED)
+
+    files = sorted(path for path in package.rglob("*") if path.is_file())
+    content = [(str(path.relative_to(package)), digest_of(path.read_bytes())) for path in files]
+    return made_once("server-code", repr(content), copy)
 
 
 class HostEngine:
@@ -41,11 +55,7 @@ class HostEngine:
             model = prepare_cached(files, precision=plan["precision"]).folder
         except SagetextError as error:
             return None, str(error)
-        app = tempfile.mkdtemp(dir=self._folder, prefix="image-")
-        shutil.copytree(context / "sagetext", Path(app, "sagetext"))
-        # A real image holds its machine code too, which each server here would compile anew.
-        machine_code(processors.chosen())
-        shutil.copytree(PACKAGE / _COMPILED, Path(app, "sagetext", _COMPILED))
+        app = str(_copy_of(context / "sagetext"))
         own = {"PYTHONPATH": app, "PYTHONSAFEPATH": "1", "SAGETEXT_MODEL": str(model)}
         return self._config(options, own), f"{FINGERPRINT_LABEL} {fingerprint(files)}"
 

@@ -2,9 +2,18 @@
 
 import json
 import socketserver
+import sys
 import threading
 import xmlrpc.client
 import xmlrpc.server
+from pathlib import Path
+
+_COMMAND = """#!{python} -S
+import functools, os, sys
+sys.path.insert(0, {root!r})
+from tests.emulator import rpc
+call = functools.partial(rpc.call, {url!r})
+"""
 
 
 class Server(socketserver.ThreadingMixIn, xmlrpc.server.SimpleXMLRPCServer):
@@ -28,3 +37,11 @@ class Server(socketserver.ThreadingMixIn, xmlrpc.server.SimpleXMLRPCServer):
 def call(url, function, *arguments):
     with xmlrpc.client.ServerProxy(url) as proxy:
         return json.loads(getattr(proxy, function)(json.dumps(arguments)))
+
+
+def write_command(path, url, script):
+    """A program that runs `script`, in which `call(function, ...)` reaches the server at `url`."""
+    root = str(Path(__file__).resolve().parents[2])
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(_COMMAND.format(python=sys.executable, root=root, url=url) + script)
+    path.chmod(0o755)

@@ -64,6 +64,7 @@ def assert_clients_need_only_the_url_and_the_key(app):
 def test_deploy_call_update_expire_deploy_again_and_tear_down(cloud, tmp_path):
     before = cloud.inventory()
     app = Deployment(cloud, tmp_path)
+    app.run_app_py()
     app.deploy()
     call = app.caller()
 

@@ -3,10 +3,14 @@
 import shutil
 import subprocess
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
+from llvmlite import binding
 
+from sagetext.engine.kernels.library import machine_code
+from sagetext.engine.kernels.processors import PROCESSORS
 from sagetext.export.packages import Platform, _pins, _pip
 from sagetext.models.sources.address import FolderSource
 from sagetext.server.baking import bake
@@ -46,11 +50,22 @@ def run_on(core, arm_root, module, *arguments):
     )
 
 
+def cross_compile(name):
+    """LLVM takes a minute under qemu, so only one core's kernels are compiled there."""
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    (processor,) = (each for each in PROCESSORS if each.name == name)
+    with patch.object(binding, "get_process_triple", lambda: "aarch64-unknown-linux-gnu"):
+        machine_code(processor)
+
+
 # Graviton 2's core, and one from before the dot product.
 @pytest.mark.parametrize(
     ("core", "chosen"), [("neoverse-n1", "neon-dotprod"), ("cortex-a72", "neon")]
 )
 def test_arm_gives_transformers_results(arm_root, kernel_models, tmp_path, core, chosen):
+    if chosen == "neon":
+        cross_compile(chosen)
     blocks = arm_root / f"{core}.npz"
     ran = run_on(core, arm_root, "kernel_results", blocks, *kernel_models)
     assert ran.stdout.split() == [chosen], ran.stderr

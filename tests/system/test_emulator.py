@@ -20,6 +20,21 @@ def small_app(cloud, folder, name, **settings):
     return Deployment(cloud, folder / name, name=name, model="./model", **settings)
 
 
+def test_a_warm_synthesis_is_that_of_app_py(cloud, tmp_path):
+    app = small_app(cloud, tmp_path, "warm")
+
+    def templates():
+        app.cdk("synth", "--quiet")
+        return {path.name: path.read_text() for path in app.folder.glob("cdk.out/*.template.json")}
+
+    first, bias = templates(), "transformer.ln_f.bias"
+    edit_weights(app.folder / "model", lambda weights: weights | {bias: weights[bias] + 2})
+    second = templates()
+    shutil.rmtree(app.folder / "cdk.out")
+    app.run_app_py()
+    assert first != second == templates()
+
+
 def test_each_kind_of_teardown_spares_a_neighbour_and_the_next_deploy_works(cloud, tmp_path):
     neighbour = small_app(cloud, tmp_path, "shop-2", idle_after="1h")
     neighbour.deploy()

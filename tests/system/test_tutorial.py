@@ -21,6 +21,7 @@ def test_a_fine_tune_reaches_a_url_and_leaves_no_bill(cloud, tmp_path):
     before = cloud.inventory()
     create_app(tmp_path, "shop")
     shop = Deployment(cloud, tmp_path, name="shop", threads=1)
+    shop.run_app_py()
     (script,), (setting,) = blocks("python"), blocks("toml")
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     settings = tmp_path / "sagetext.toml"
