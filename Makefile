@@ -30,9 +30,9 @@ demo:
 	@$(MAKE) --no-print-directory setup EXTRAS=
 	.venv/bin/python examples/demo.py
 
-# Each worker loads its own models, so more of them would cost more memory than they save time.
+# A third worker uses the time that the others wait. Each loads its own models, which costs memory.
 test: setup
-	$(PYTEST) -n 2 -m "not slow"
+	$(PYTEST) -n 3 -m "not slow"
 
 # These spend much of their time waiting for the CDK and for servers, so they get more workers.
 test-system: setup
