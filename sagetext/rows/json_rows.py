@@ -133,7 +133,8 @@ def _whole_tokens(text: str) -> tuple[str, str]:
         held = last[len(parts[-1]) :]
     else:
         held = '"' + parts.pop()
-    if _CONSTANT.search(text):
+    # A long string is held over many calls, and searching it in each would take seconds.
+    if _CONSTANT.search(" ".join(parts[::2])):
         parts[::2] = [
             _CONSTANT.sub(lambda found: json.dumps(_constant(found[0])), part)
             for part in parts[::2]
