@@ -1,11 +1,13 @@
 """Keeps every AWS call on loopback, and loads the fixtures in `tests/fixtures`."""
 
+import functools
 import gc
 import os
 import signal
 import socket
 from pathlib import Path
 
+import botocore.session
 import pytest
 
 from sagetext.local.loopback import loopback_environment
@@ -26,6 +28,9 @@ os.environ.setdefault("SAGETEXT_CACHE", str(ROOT / ".cache" / "tests"))
 
 # A worker holds torch, the CDK and moto, and each full collection would visit all of their objects.
 gc.set_threshold(100_000)
+
+# Each new session would read AWS's service models again, which takes longer than most tests do.
+botocore.session.create_loader = functools.cache(botocore.session.create_loader)
 
 # A shell starts a background job with Ctrl-C ignored, which the commands under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)

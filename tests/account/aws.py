@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import boto3
-import botocore.loaders
-import botocore.session
+import botocore
 from botocore.awsrequest import AWSResponse
 from botocore.validate import ParamValidator
 
@@ -19,8 +18,6 @@ NAME = "demo-gpt2"
 MODEL = "acme/writer@" + "a" * 40
 BUCKET = f"cdk-hnb659fds-assets-{ACCOUNT}-us-east-1"
 ROLE = f"arn:aws:iam::{ACCOUNT}:role/hosting"
-# Reading the models and making the clients for each command would take most of the tests' time.
-_LOADER = botocore.loaders.create_loader()
 _Session = boto3.Session
 _current = None
 
@@ -35,14 +32,8 @@ DENIED = Refusal("AccessDeniedException")
 THROTTLED = Refusal("ThrottlingException", "Rate exceeded")
 
 
-def _new_session(**options):
-    core = botocore.session.Session()
-    core.register_component("data_loader", _LOADER)
-    return _Session(botocore_session=core, **options)
-
-
 def _hooked_session(**options):
-    session = _new_session(**options)
+    session = _Session(**options)
     session.events.register("before-parameter-build", lambda **event: _current.note(**event))
     session.events.register("before-call", lambda **event: _current.answer(**event))
     session.client = cache(session.client)
@@ -51,12 +42,13 @@ def _hooked_session(**options):
 
 @cache
 def _shared_session(url, key, **options):
+    """Making the clients for each command would take most of the tests' time."""
     return _hooked_session(**options)
 
 
 @cache
 def _client(service, region, url):
-    return _new_session().client(service, region_name=region, endpoint_url=url)
+    return _Session().client(service, region_name=region, endpoint_url=url)
 
 
 def _check_shape(value, shape):
