@@ -1,9 +1,7 @@
 """`sagetext captures`."""
 
 import contextlib
-import os
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -147,20 +145,15 @@ def _write(
 @contextlib.contextmanager
 def _replacing(out: Path) -> Iterator[IO[bytes]]:
     """An export that fails leaves the earlier file as it was. Only its owner can read the new."""
+    from sagetext.host.atomic import replacing
+
     if str(out) == "-":
         yield sys.stdout.buffer
         return
     if out.suffix.lower() not in (".jsonl", ".ndjson", ".json") or out.is_dir():
         raise SagetextError(f"The rows are JSON Lines, and {out} is no name for that. Use .jsonl.")
-    out = out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, partial = tempfile.mkstemp(dir=out.parent, prefix=f".{out.name}.")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            yield file
-        Path(partial).replace(out)
-    finally:
-        Path(partial).unlink(missing_ok=True)
+    with replacing(out.resolve(), private=True) as file:
+        yield file
 
 
 def _report(export: "Export", out: Path, as_json: bool) -> None:

@@ -1,7 +1,6 @@
 """`sagetext promote`."""
 
 import json
-import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -150,9 +149,8 @@ def _heirs(path: Path, settings: "Settings") -> list[str]:
 
 def _replace(path: Path, data: bytes) -> None:
     """In one step, and through a link."""
-    path = path.resolve()
+    from sagetext.host.atomic import replacing
+
     if path.read_bytes() != data:
-        draft = path.with_name(f".{path.name}.new")
-        draft.write_bytes(data)
-        shutil.copymode(path, draft)
-        draft.replace(path)
+        with replacing(path.resolve()) as file:
+            file.write(data)

@@ -1,4 +1,4 @@
-"""Writes a folder atomically: it appears complete, or not at all."""
+"""Writes a folder or a file atomically: it appears complete, or not at all."""
 
 import contextlib
 import glob
@@ -6,8 +6,9 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
@@ -70,6 +71,25 @@ def _clear_abandoned(home: Path, name: str) -> None:
             with FileLock(lock, blocking=False):
                 pass
             shutil.rmtree(lock.parent)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` if the block ends well.
+
+    It keeps the old file's mode, unless it is `private` to this user.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{os.urandom(8).hex()}.new")
+    try:
+        draft.touch(0o600 if private else 0o666, exist_ok=False)
+        with draft.open("wb") as file:
+            if path.exists() and not private:
+                shutil.copymode(path, draft)
+            yield file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def link_or_copy(source: Path, target: Path) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, date, datetime
 from pathlib import Path
 
+from sagetext.host.atomic import replacing
+
 
 class FolderStore:
     """The same files under the same names as in the bucket."""
@@ -23,14 +25,8 @@ class FolderStore:
         if not ignore.exists():
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             ignore.write_text("*\n")
-        path = self.folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{os.urandom(8).hex()}")
-        try:
-            partial.write_bytes(data)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(self.folder / name) as file:
+            file.write(data)
 
     def get(self, name: str) -> bytes | None:
         try:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sagetext.contract.errors import SagetextError
 from sagetext.contract.text import decode_lines
+from sagetext.host.atomic import replacing
 from sagetext.settings.cdk_context import read_json
 
 RECORD = ".sagetext-init.json"
@@ -45,11 +46,9 @@ class AppFolder:
     def write(self, name: str, text: str) -> None:
         """By a rename, so that a failure cannot leave half a file, which would look edited."""
         path = self.path / name
-        draft = path.with_name(f".{path.name}.new")
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(text.encode())
-            draft.replace(path)
+            with replacing(path) as file:
+                file.write(text.encode())
         except OSError as error:
             raise _refusal("write", path, error) from None
 

@@ -148,6 +148,16 @@ def test_the_pin_is_recorded_moved_and_kept(sagetext, app, key, hub):
     assert json.loads(context.read_text())["vpc"] == {"id": 1}
 
 
+def test_a_pin_is_written_through_a_link_and_keeps_the_files_mode(sagetext, app, key):
+    shared = app / "shared.json"
+    shared.write_text("{}")
+    shared.chmod(0o640)
+    (app / "cdk.context.json").symlink_to(shared)
+    assert sagetext("deploy", "--no-wait", "-c", "model=acme/writer").status == 0
+    assert "a" * 40 in shared.read_text()
+    assert shared.stat().st_mode & 0o777 == 0o640
+
+
 def test_an_s3_model_is_pinned_and_a_broken_context_file_is_not_overwritten(
     sagetext, app, account, key
 ):

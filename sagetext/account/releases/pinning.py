@@ -10,6 +10,7 @@ from sagetext.account.aws.failures import AwsError, aws_errors
 from sagetext.account.aws.session import Session
 from sagetext.catalog.backends import capabilities
 from sagetext.contract.errors import SagetextError
+from sagetext.host.atomic import replacing
 from sagetext.lifecycle.images import ImageUri
 from sagetext.lifecycle.names import Names
 from sagetext.models.sources.adapters import adapters_prefix, list_prefix, listing_key, under_prefix
@@ -260,10 +261,9 @@ def record_in_context(folder: Path, key: str, value: object) -> object:
 
 def _replace(path: Path, context: dict[str, object]) -> None:
     """In one step, since the file also holds the CDK's own look-ups."""
-    draft = path.with_name(f".{path.name}.new")
     try:
-        draft.write_bytes(f"{json.dumps(context, indent=2)}\n".encode())
-        draft.replace(path)
+        with replacing(path.resolve()) as file:
+            file.write(f"{json.dumps(context, indent=2)}\n".encode())
     except OSError as error:
         raise SagetextError(
             f"Cannot write {path}: {error.strerror}. Make it writable, or pin the model in the "
