@@ -30,13 +30,13 @@ demo:
 	@$(MAKE) --no-print-directory setup EXTRAS=
 	.venv/bin/python examples/demo.py
 
-# A third worker uses the time that the others wait. Each loads its own models, which costs memory.
+# Each worker loads its own models, so more of them would cost more memory than they save time.
 test: setup
-	$(PYTEST) -n 3 -m "not slow"
+	$(PYTEST) -n 2 -m "not slow"
 
 # These spend much of their time waiting for the CDK and for servers, so they get more workers.
 test-system: setup
-	$(PYTEST) -n 4 -m slow -o norecursedirs=
+	$(PYTEST) -n 3 -m slow -o norecursedirs=
 
 lint: setup
 	.venv/bin/ruff check .
