@@ -22,8 +22,6 @@ os.environ.clear()
 os.environ.update(_environment, HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
 # Beside another worker, torch's threads would spin on the core that the other one needs.
 os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
-# With huge pages, torch spends far less time on page faults.
-os.environ.update(THP_MEM_ALLOC_ENABLE="1")
 os.environ.setdefault("SAGETEXT_CACHE", str(ROOT / ".cache" / "tests"))
 
 # A worker holds torch, the CDK and moto, and each full collection would visit all of their objects.

@@ -7,6 +7,8 @@ in turn moves the clock through CONTROL_PORT.
 import base64
 import json
 import os
+import threading
+import time
 import uuid
 from datetime import datetime, timedelta
 
@@ -167,6 +169,20 @@ def drain_log(worker, own=lambda_runtime.Worker._drain_stderr_bounded, **waits):
     return own(worker, first_line_wait=1, idle_confirm=quiet, hard_cap=5)
 
 
+def kill_workers(workers, own=lambda_runtime.kill_workers):
+    """Lambda lets an invocation finish when its function is updated, and ministack kills it."""
+
+    def kill_when_done(worker):
+        while worker.in_use:
+            time.sleep(0.05)
+        own([worker])
+
+    busy = [worker for worker in workers if worker and worker.in_use]
+    own([worker for worker in workers if worker not in busy])
+    for worker in busy:
+        threading.Thread(target=kill_when_done, args=(worker,), daemon=True).start()
+
+
 def register_session(access_key, session, own=sts.register_session):
     ROLES[access_key] = session["Arn"].split("/")[1]
     own(access_key, session)
@@ -209,6 +225,7 @@ if __name__ == "__main__":
     apigateway_v1._build_lambda_event_v1 = lambda_event
     apigateway_v1.handle_request = gateway_request
     lambda_runtime.Worker._drain_stderr_bounded = drain_log
+    lambda_runtime.kill_workers = kill_workers
     sts.register_session = register_session
     ecr._describe_images = describe_images
     ecr._initiate_layer_upload = initiate_layer_upload
