@@ -2,7 +2,6 @@
 
 import json
 import math
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from zlib_ng import zlib_ng
 
 from sagetext.contract.errors import SagetextError
 from sagetext.engine.tuned.packing import padded
@@ -72,7 +72,10 @@ class PreparedAdapter:
             with (self.folder / DATA).open("rb") as file:
                 file.readinto(data.data)
             same = type(self)(self.folder, **fields["adapter"]) == self
-            if not same or _checksum(fields["layers"], zlib.crc32(data.data)) != fields["checksum"]:
+            if (
+                not same
+                or _checksum(fields["layers"], zlib_ng.crc32(data.data)) != fields["checksum"]
+            ):
                 raise _damage_error(self.folder)
         except (OSError, KeyError, TypeError):
             raise _damage_error(self.folder) from None
@@ -110,7 +113,7 @@ def write_adapter(
                 numbers = np.zeros(padded(matrix.size), numpy_type(kind))
                 numbers[: matrix.size] = matrix.ravel()
                 file.write(data := numbers.tobytes())
-                checksum = zlib.crc32(data, checksum)
+                checksum = zlib_ng.crc32(data, checksum)
             layers[name] = [update.rank, *update.sizes, update.scale]
         size = file.tell()
     adapter = PreparedAdapter(out, digest, outline(base), kind, rounds and not narrow, size)
@@ -130,7 +133,7 @@ def _panels(update: Update, place: Projection | None) -> NDArray[np.float32]:
 
 
 def _checksum(layers: object, of_data: int) -> int:
-    return zlib.crc32(json.dumps(layers).encode(), of_data)
+    return zlib_ng.crc32(json.dumps(layers).encode(), of_data)
 
 
 def _manifest(folder: Path) -> dict[str, Any]:
