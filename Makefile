@@ -1,8 +1,7 @@
 PYTHON ?= python3
 # What `make setup` installs beside sagetext itself. The demo and a deploy need none of it.
 EXTRAS ?= [dev,torch,sagemaker,plot,eval]
-# The command that installs packages into .venv.
-INSTALL ?= .venv/bin/python -m pip install --disable-pip-version-check --no-compile
+INSTALL_PACKAGES ?= .venv/bin/python -m pip install --disable-pip-version-check --no-compile
 
 INSTALLED := .venv/.installed$(if $(EXTRAS),-extras)
 # tests/conftest.py groups and orders the files.
@@ -19,7 +18,7 @@ setup: $(INSTALLED) node_modules/.installed
 	$(PYTHON) -m venv .venv
 
 $(INSTALLED): pyproject.toml constraints.txt | .venv/pyvenv.cfg
-	$(INSTALL) -c constraints.txt -e ".$(EXTRAS)"
+	$(INSTALL_PACKAGES) -c constraints.txt -e ".$(EXTRAS)"
 	touch $@
 
 node_modules/.installed: package.json
