@@ -28,12 +28,12 @@ from sagetext.server.baking import fill_baked
 from sagetext.server.guests import ADAPTER_FOLDER, GUESTS_FOLDER, Guest
 from sagetext.server.options import ServerOptions
 from sagetext.server.tasks.base import Progress
+from sagetext.sizing.adapters import OWN_ENDPOINT
 from sagetext.sizing.sharing import naming_the_guest, shares_weights
 
 # An adapter reads its host's vocabulary, so these are never copied for it.
 _VOCABULARY_FILES = (*layout.VOCABULARY_NAMES, "merges.txt")
 _ADAPTER_CODE = ("server/guest_baking.py", "engine/*adapter*.py", "models/lora/*.py")
-_OWN_ENDPOINT = "serve it merged, as a model of `models` with no `endpoint`"
 # The digests of a host's tokenizer and of an adapter's tokenizer files that were found to agree.
 _agreeing: set[tuple[str, ...]] = set()
 
@@ -121,7 +121,7 @@ def _prepared(host: Path) -> PreparedModel:
     if not is_prepared(host):
         raise SagetextError(
             f"It is an adapter, and its host does not generate text. Set base_model, or "
-            f"{_OWN_ENDPOINT}."
+            f"{OWN_ENDPOINT}."
         )
     return PreparedModel.describe(host)
 
@@ -155,7 +155,7 @@ def _check_tokenizer(files: Mapping[str, Path], host: Path, scratch: Path) -> No
         raise SagetextError(
             f"Its tokenizer differs from its host's, in {' and '.join(different)}, and an adapter "
             "reads its host's. If it was trained with the host's, remove the tokenizer's files "
-            f"from its folder. Otherwise {_OWN_ENDPOINT}."
+            f"from its folder. Otherwise {OWN_ENDPOINT}."
         )
     _agreeing.add(digests)
 

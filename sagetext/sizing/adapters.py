@@ -43,6 +43,7 @@ _NAMES = {
     ),
     "phi3": ("layers", ("self_attn.qkv_proj",), _LLAMA[2], ("mlp.gate_up_proj",), _LLAMA[4]),
 }
+OWN_ENDPOINT = "serve it merged, as a model of `models` with no `endpoint`"
 # The kernels take a matrix's outputs in panels of this many.
 PANEL = 32
 

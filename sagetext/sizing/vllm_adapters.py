@@ -10,7 +10,7 @@ from sagetext.models import layout
 from sagetext.models.generation_config import GENERATION_CONFIG, SavedDefaults
 from sagetext.models.lora.adapter import Adapter
 from sagetext.models.tokenizing.tokenizer import chat_template, read_tokenizer, special_tokens
-from sagetext.sizing.adapters import check_finite, fitting_updates, projections
+from sagetext.sizing.adapters import OWN_ENDPOINT, check_finite, fitting_updates, projections
 from sagetext.sizing.dimensions import Dimensions
 from sagetext.sizing.memory import Limits, context_range
 from sagetext.sizing.sharing import naming_the_guest
@@ -24,7 +24,6 @@ _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _MOST_SLOTS = 32
 # Those places take at most this share of what the KV cache could have had.
 _SLOTS_SHARE = 0.1
-_OWN_ENDPOINT = "serve it merged, as a model of `models` with no `endpoint`"
 
 
 def check_host(model: Dimensions, dtype: str) -> None:
@@ -52,7 +51,7 @@ def checked_rank(adapter: Adapter, model: Dimensions, host: Path | None) -> int:
     if host and (own := _own_text_setting(adapter.folder, host)):
         raise SagetextError(
             f"It has its own {own}, and vLLM would use its host's. Remove that from its folder, or "
-            f'set backend = "sagetext", or {_OWN_ENDPOINT}.'
+            f'set backend = "sagetext", or {OWN_ENDPOINT}.'
         )
     return max(update.rank for update in updates.values())
 

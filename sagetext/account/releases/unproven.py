@@ -88,9 +88,8 @@ class Live:
         names = self._names.of(name)
         if self._called[name] != names.endpoint:
             return True
-        return bool(
-            self._change.stacks.outputs(names.endpoint_stack)
-        ) and not self._change.lost_stack(names)
+        outputs = self._change.stacks.outputs(names.endpoint_stack)
+        return bool(outputs) and not self._change.lost_stack(names)
 
     def last_image(self, name: str) -> str | None:
         """The address of the image that the model ran, even if its endpoint has expired."""
